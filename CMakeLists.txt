@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.22)
+project(gpulaunch VERSION 0.1.0 LANGUAGES CXX)
+
+option(BUILD_TESTING "Build the unit tests and the tests' stand-in libraries" ON)
+option(GPULAUNCH_WERROR "Treat compiler warnings as errors" OFF)
+option(GPULAUNCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+include(cmake/Embed.cmake)
+
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
+if(GPULAUNCH_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(GPULAUNCH_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# Machine code for every major architecture that this nvcc knows, and PTX for later ones.
+set(fatbin "${PROJECT_BINARY_DIR}/kernels.fatbin")
+add_custom_command(OUTPUT "${fatbin}"
+  COMMAND "${NVCC}" -fatbin -arch=all-major -std=c++17 -Wno-deprecated-gpu-targets -ccbin "${CMAKE_CXX_COMPILER}"
+          -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/all_reduce.cu" -o "${fatbin}"
+  DEPENDS kernels/all_reduce.cu kernels/pattern.hpp VERBATIM)
+
+add_library(core STATIC)
+target_include_directories(core PUBLIC "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/generated")
+target_compile_definitions(core PUBLIC GPULAUNCH_VERSION="${PROJECT_VERSION}")
+target_link_libraries(core PUBLIC dependencies)
+embed(core kernels fatbin "${fatbin}")
+embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
+
+# Most of the compiler's and the linter's time goes on Asio and JSON. With CMAKE_UNITY_BUILD, a part reads them once.
+set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
+        launcher/process launcher/rendezvous launcher/report launcher/store kernels plugins)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
+  string(MAKE_C_IDENTIFIER ${part} group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  target_sources(core PRIVATE ${sources})
+endforeach()
+# These two compile fmt's implementation, which must come before any other inclusion of it.
+set_source_files_properties(launcher/base/format.cpp launcher/report/log.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+
+add_executable(gpulaunch launcher/main.cpp)
+target_link_libraries(gpulaunch PRIVATE core)
+target_link_options(gpulaunch PRIVATE -static-libstdc++ -static-libgcc -Wl,--gc-sections -Wl,--as-needed)
+
+install(TARGETS gpulaunch)
+install(DIRECTORY configs examples DESTINATION "${CMAKE_INSTALL_DATADIR}/gpulaunch" USE_SOURCE_PERMISSIONS
+  PATTERN __pycache__ EXCLUDE)
+
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,50 @@
+# Finds everything first, so that one message names all the packages that are missing.
+
+set(missing "")
+
+# Every library here is used through its headers alone, which keeps the program's only dependency glibc.
+function(require_header header package)
+  string(MAKE_C_IDENTIFIER "INCLUDE_${header}" variable)
+  find_path(${variable} ${header} HINTS ${ARGN})
+  if(${variable})
+    target_include_directories(dependencies SYSTEM INTERFACE ${${variable}})
+  else()
+    set(missing "${missing}\n  ${header}: ${package}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+add_library(dependencies INTERFACE)
+require_header(boost/asio/awaitable.hpp "apt install libboost-dev")
+require_header(fmt/core.h "apt install libfmt-dev")
+require_header(nlohmann/json.hpp "apt install nlohmann-json3-dev")
+require_header(spdlog/logger.h "apt install libspdlog-dev")
+require_header(toml++/toml.h "apt install libtomlplusplus-dev")
+if(BUILD_TESTING)
+  require_header(doctest/doctest.h "apt install doctest-dev, or configure with -DBUILD_TESTING=OFF")
+endif()
+
+# NVIDIA's wheels stand in for a toolkit, or for the parts that one lacks.
+set(environments "$ENV{VIRTUAL_ENV}" "${PROJECT_SOURCE_DIR}/.venv")
+list(TRANSFORM environments APPEND "/lib/python3*/site-packages/nvidia/*")
+file(GLOB wheels ${environments})
+list(TRANSFORM wheels APPEND /bin OUTPUT_VARIABLE wheel_programs)
+list(TRANSFORM wheels APPEND /include OUTPUT_VARIABLE wheel_headers)
+
+find_program(NVCC nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin ${wheel_programs})
+if(NVCC)
+  file(REAL_PATH "${NVCC}" nvcc_file)
+  get_filename_component(toolkit_headers "${nvcc_file}/../../include" ABSOLUTE)
+else()
+  string(APPEND missing "\n  nvcc: the CUDA toolkit, or pip install nvidia-cuda-nvcc")
+endif()
+require_header(cuda.h "the CUDA toolkit, or pip install nvidia-cuda-runtime" ${toolkit_headers} ${wheel_headers})
+require_header(nvml.h "pip install nvidia-nvml-dev" ${toolkit_headers} ${wheel_headers})
+require_header(nccl.h "apt install libnccl-dev, or pip install nvidia-nccl-cu13" ${toolkit_headers} ${wheel_headers})
+
+if(missing)
+  message(FATAL_ERROR "These are missing (./dev build installs them):${missing}")
+endif()
+
+find_package(Threads REQUIRED)
+target_link_libraries(dependencies INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_definitions(dependencies INTERFACE SPDLOG_FMT_EXTERNAL)

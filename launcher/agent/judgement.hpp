@@ -1,0 +1,33 @@
+// The leader's own decisions about a job, apart from its plugins'.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/agent/payloads.hpp"
+#include "launcher/rendezvous/messages.hpp"
+
+namespace gpulaunch {
+
+struct Member {
+  message::RosterEntry entry;
+  NodeReport report;
+};
+
+// Differences between nodes that are usually mistakes.
+Findings compare_members(const std::vector<Member>& members);
+// The server's host reaches itself over loopback, so it is given the address that the others dialled.
+std::vector<NodeInfo> describe_members(const std::vector<Member>& members);
+
+struct WiringPlan {
+  Wiring wiring;
+  message::StorePlace store = message::StorePlace::served;
+  std::string why_no_store;
+  bool needs_master_port = false;  // from rank 0
+  bool needs_jax_port = false;
+};
+
+// `port_is_promised`: the user expects MASTER_PORT to be the endpoint's port.
+WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised);
+
+}  // namespace gpulaunch

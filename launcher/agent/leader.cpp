@@ -1,0 +1,219 @@
+#include "launcher/agent/leader.hpp"
+
+#include "launcher/base/ranges.hpp"
+#include "launcher/base/status.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// A plugin that keeps asking for rounds is stopped by whichever comes first.
+constexpr std::size_t max_rounds = 128;
+constexpr int timeouts_in_a_phase = 10;
+constexpr double wiring_seconds = 30;
+
+}  // namespace
+
+double longest_decision_seconds(Node& node) {
+  double seconds = 60;
+  for (const auto& plugin : node.plugins()) seconds += plugin.timeout() + probe_margin_seconds;
+  return seconds;
+}
+
+Leader::Leader(Node& node, const Settings& settings, const Placement& placement, const message::Lead& lead,
+               RunRound run_round)
+    : node_(node),
+      settings_(settings),
+      placement_(placement),
+      run_round_(std::move(run_round)),
+      policy_(settings.checks.policy) {
+  for (const auto& entry : lead.nodes) {
+    const auto& member = members_.emplace_back(Member{entry, parse_json(entry.payload).get<NodeReport>()});
+    policy_.strict = policy_.strict || member.report.strict;
+    add(member.report.findings);
+  }
+  nodes_ = describe_members(members_);
+  add(compare_members(members_));
+}
+
+Async<message::Verdict> Leader::conduct() {
+  if (goes_on()) co_await run_phase(Phase::choose);
+  if (goes_on()) co_await configure();
+  if (goes_on() && settings_.checks.level != CheckLevel::off) co_await run_phase(Phase::verify);
+  if (goes_on() && settings_.mode == Mode::run) co_await wire();
+  co_return verdict();
+}
+
+void Leader::add(Findings findings) {
+  policy_.apply(findings);
+  append(report_.findings, findings);
+}
+
+bool Leader::has_fatal_finding() const {
+  return std::ranges::any_of(report_.findings, [this](const Finding& finding) {
+    return policy_.is_fatal(finding) && !has(left_out_, finding.node);
+  });
+}
+
+// The doctor goes on after an error, to show all that is wrong at once.
+bool Leader::goes_on() const {
+  return left_out_.empty() && (settings_.mode == Mode::doctor || !has_fatal_finding()) &&
+         std::ranges::none_of(members_, [](const Member& member) { return member.report.problem.has_value(); });
+}
+
+Async<> Leader::run_phase(Phase phase) {
+  for (auto& plugin : node_.plugins()) {
+    const bool everywhere =
+        std::ranges::all_of(members_, [&](const Member& member) { return has(member.report.plugins, plugin.name()); });
+    if (everywhere && plugin.has_hook(Hook::decide) && goes_on()) co_await deliberate(plugin, phase);
+  }
+}
+
+Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
+  Request request;
+  request.phase = phase;
+  request.nodes = nodes_;
+  request.plan = choices_[plugin.name()].plan;
+  const auto deadline = Clock::now() + timeouts_in_a_phase * from_seconds(plugin.timeout());
+  while (request.rounds.size() <= max_rounds && Clock::now() < deadline) {
+    auto answer = co_await node_.decide(plugin, request);
+    auto& reply = answer.reply;
+    add(reply.findings);
+    if (!reply.round) {
+      take_verdict(plugin, phase, std::move(reply));
+      co_return;
+    }
+    co_await measure(plugin, *reply.round);
+    request.rounds.push_back(std::move(*reply.round));
+    request.state = std::move(reply.state);
+  }
+  const auto rounds = counted(std::ssize(request.rounds), "round");
+  add(Findings(1, plugin.breakage("timeout", text("came to no verdict in {}", rounds), "")));
+}
+
+Async<> Leader::measure(const PluginRunner& plugin, PluginRound& round) {
+  const auto groups = collect(round.groups, [&](const TaskGroup& group) {
+    Assignment assignment{group.nodes};
+    for (std::size_t i = 0; i < group.nodes.size(); ++i) {
+      assignment.orders.push_back(
+          {Step::measure, plugin.name(), group.tasks.empty() ? group.task : group.tasks[i], round.exchange});
+    }
+    return assignment;
+  });
+  auto reports = co_await run_round(groups, plugin.timeout() + probe_margin_seconds);
+  for (std::size_t i = 0; i < reports.size(); ++i) round.groups[i].results = collect(reports[i], &StepReport::outcome);
+}
+
+void Leader::take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict) {
+  if (!verdict.summary.empty() || !verdict.details.is_null()) {
+    report_.summaries.push_back({plugin.name(), phase, verdict.summary, verdict.details});
+  }
+  consider_leaving_out(plugin.name(), verdict.exclude);
+  if (phase == Phase::choose) choices_[plugin.name()] = std::move(verdict);
+}
+
+void Leader::consider_leaving_out(const std::string& plugin, const Strings& hosts) {
+  const auto staying = std::ranges::count_if(nodes_, [&](const NodeInfo& node) { return !has(hosts, node.host); });
+  const auto id = plugin + ".host_excluded";
+  if (staying == std::ssize(nodes_) || has(policy_.ignored, id)) return;
+  const bool can_go_on = staying >= placement_.nodes.min && settings_.mode == Mode::run;
+  for (const auto& host : hosts) {
+    if (can_go_on) {
+      add({{id, Severity::warning, text("plugin {} found this node unfit, so the job starts without it", plugin), "",
+            host}});
+    } else {
+      add({{id, Severity::error, text("plugin {} found this node unfit, and the job cannot do without it", plugin),
+            "replace the node, or allow a smaller job with --nodes MIN:MAX", host}});
+    }
+  }
+  if (can_go_on) left_out_ = hosts;
+}
+
+std::vector<Leader::Assignment> Leader::everyone(const Order& order) const {
+  Assignment all{.orders = std::vector(nodes_.size(), order)};
+  for (int node = 0; node < std::ssize(nodes_); ++node) all.nodes.push_back(node);
+  return {std::move(all)};
+}
+
+Async<> Leader::configure() {
+  Order order;
+  order.step = Step::configure;
+  auto groups = everyone(order);
+  for (std::size_t node = 0; node < nodes_.size(); ++node) {
+    for (const auto& [plugin, choice] : choices_) {
+      auto& plans = groups.front().orders[node].plans[plugin];
+      plans.plan = choice.plan;
+      if (!choice.node_plans.empty()) plans.node_plan = choice.node_plans[node];
+    }
+  }
+  co_await run_round(std::move(groups), longest_decision_seconds(node_));
+}
+
+Async<> Leader::wire() {
+  auto plan = plan_wiring(members_, placement_.port_is_promised);
+  auto& wiring = plan.wiring;
+  store_ = plan.store;
+  if (!wiring.store_is_served) log::debug("rank 0 hosts the workers' store: " + plan.why_no_store);
+  if (!wiring.store_is_served && !settings_.rendezvous.store_clients.empty()) {
+    add({{"launcher.store_unrestricted", Severity::warning,
+          text("--store-allow has no effect, because rank 0 hosts the store: {}", plan.why_no_store),
+          "restrict MASTER_PORT with a firewall"}});
+  }
+  if (plan.needs_master_port || plan.needs_jax_port) {
+    Order order;
+    order.step = Step::reserve_ports;
+    const std::vector<Assignment> rank_zero{{{0}, {order}}};
+    const auto reports = co_await run_round(rank_zero, wiring_seconds);
+    const auto ports = reports.front().front().outcome.result.get<ReservedPorts>();
+    if (plan.needs_master_port) wiring.master_port = ports.master;
+    if (plan.needs_jax_port) wiring.jax_port = ports.jax;
+    if (plan.needs_master_port && !wiring.master_host.empty())
+      co_await prove_reachable(wiring.master_host, ports.proof);
+  }
+  if (!plan.needs_master_port && !wiring.master_host.empty()) co_await prove_reachable(wiring.master_host, 0);
+  report_.wiring = wiring;
+}
+
+Async<> Leader::prove_reachable(std::string host, int port) {
+  Order order;
+  order.step = Step::reach;
+  order.host = std::move(host);
+  order.port = port;
+  auto groups = everyone(order);
+  co_await run_round(std::move(groups), wiring_seconds);
+}
+
+Async<Leader::Reports> Leader::run_round(std::vector<Assignment> groups, double seconds) {
+  message::OpenRound request;
+  request.seconds = seconds;
+  for (const auto& group : groups) {
+    request.groups.push_back({group.nodes, collect(group.orders, [](const Order& order) { return dump_json(order); })});
+  }
+  const auto results = co_await run_round_(std::move(request));
+  Reports reports;
+  for (const auto& payloads : results.groups) {
+    reports.push_back(
+        collect(payloads, [](const std::string& payload) { return parse_json(payload).get<StepReport>(); }));
+    for (const auto& report : reports.back()) add(report.findings);
+  }
+  co_return reports;
+}
+
+message::Verdict Leader::verdict() {
+  message::Verdict verdict{.run = settings_.mode == Mode::run && !settings_.workers.exec, .store = store_};
+  if (has_fatal_finding()) verdict.status = exit_status::check_failed;
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    const auto& member = members_[rank];
+    if (has(left_out_, member.entry.host)) verdict.exclude.push_back(rank);
+    if (const auto& problem = member.report.problem; problem && verdict.reason.empty()) {
+      verdict.status = problem->status;
+      verdict.reason =
+          placement_.one_machine ? problem->message : text("on {}, {}", member.entry.host, problem->message);
+    }
+  }
+  report_.strict = policy_.strict;
+  report_.findings = condense(std::move(report_.findings));
+  verdict.payload = dump_json(report_);
+  return verdict;
+}
+
+}  // namespace gpulaunch

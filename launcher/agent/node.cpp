@@ -1,0 +1,239 @@
+#include "launcher/agent/node.hpp"
+
+#include "launcher/agent/numa.hpp"
+#include "launcher/agent/worker_command.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/inventory/gpus.hpp"
+#include "launcher/process/probe.hpp"
+
+namespace gpulaunch {
+namespace {
+
+constexpr std::size_t max_probe_reply = 16U << 20U;
+
+SystemQuery system_query(const Settings& settings) {
+  const auto& workers = settings.workers;
+  if (settings.mode != Mode::run) return {.wants_packages = true};
+  const auto& first = workers.entrypoint.front();
+  if (workers.launch == Launch::program) return {.program = first};
+  // Python's own options, and a name with a macro in it, are not paths.
+  const bool is_path = workers.launch != Launch::module && !first.starts_with('-') && !contains(first, "$");
+  return {.needs_python = true, .wants_packages = true, .script = is_path ? first : ""};
+}
+
+}  // namespace
+
+Node::Node(Loop& loop, Reaper& reaper, const Settings& settings, const std::vector<BuiltinPlugin>& builtins,
+           Environment env, LocalNode local, std::string scratch)
+    : loop_(loop),
+      reaper_(reaper),
+      settings_(settings),
+      local_(local),
+      scratch_(std::move(scratch)),
+      info_{.host = local.count > 1 ? text("{}#{}", host_name(), local.index) : host_name()},
+      prepared_(std::move(env)),
+      variables_(prepared_),
+      changed_(loop) {
+  for (const auto& spec : settings.checks.plugins) {
+    const auto* builtin = spec.command.empty() ? find_by(builtins, &BuiltinPlugin::name, spec.name) : nullptr;
+    plugins_.emplace_back(loop, reaper, spec, builtin, settings.checks.timeout_seconds);
+  }
+}
+
+Request Node::request_for(Hook hook, const std::string& plugin) const {
+  Request request{.hook = hook,
+                  .job = {.command = settings_.mode,
+                          .check = settings_.checks.level,
+                          .repair = settings_.checks.repair,
+                          .python = settings_.workers.launch != Launch::program,
+                          .asked_for_gpus = settings_.workers.per == WorkersPer::gpu},
+                  .node = info_,
+                  .env = variables_.env(),
+                  .scratch = scratch_,
+                  .inventory = inventory_,
+                  .failure = failure_};
+  if (const auto plans = plans_.find(plugin); plans != plans_.end()) {
+    request.plan = plans->second.plan;
+    request.node_plan = plans->second.node_plan;
+  }
+  return request;
+}
+
+Async<Answer> Node::call(PluginRunner& plugin, Request request, std::function<void(const Json&)> on_offer) {
+  Answer answer;
+  if (cancelled_ && request.hook != Hook::diagnose && request.hook != Hook::cleanup) {
+    answer.outcome = Outcome::stopped;
+    co_return answer;
+  }
+  ++busy_;
+  answer = co_await plugin.call(std::move(request), std::move(on_offer));
+  --busy_;
+  changed_.notify();
+  settings_.checks.policy.apply(answer.reply.findings);
+  co_return answer;
+}
+
+Async<Findings> Node::ask_all(Hook hook) {
+  std::vector<PluginRunner*> order;
+  for (auto& plugin : plugins_) {
+    if (plugin.has_hook(hook)) order.push_back(&plugin);
+  }
+  if (hook == Hook::cleanup) std::ranges::reverse(order);
+  const bool may_change = hook == Hook::configure || (hook == Hook::prepare && settings_.checks.repair);
+  Findings findings;
+  for (auto* plugin : order) {
+    auto request = request_for(hook, plugin->name());
+    auto answer = co_await call(*plugin, std::move(request));
+    append(findings, answer.reply.findings);
+    if (hook == Hook::inspect) info_.facts[plugin->name()] = std::move(answer.reply.facts);
+    if (!may_change) continue;
+    for (const auto& change : answer.reply.changes) {
+      if (auto conflict = variables_.apply(plugin->name(), change, inventory_)) {
+        conflict->node = info_.host;
+        findings.push_back(std::move(*conflict));
+      }
+    }
+  }
+  settings_.checks.policy.apply(findings);
+  co_return findings;
+}
+
+Async<> Node::survey() {
+  findings_ = co_await ask_all(Hook::describe);
+  const auto prepared = co_await ask_all(Hook::prepare);
+  append(findings_, prepared);
+  if (!cancelled_) co_await discover();
+  size_workers();
+  prepared_ = variables_;
+  const auto inspected = co_await ask_all(Hook::inspect);
+  append(findings_, inspected);
+  settings_.checks.policy.apply(findings_);
+}
+
+Async<> Node::discover() {
+  const auto started = Clock::now();
+  const auto deadline = started + from_seconds(settings_.checks.timeout_seconds);
+  Call system(loop_, reaper_, {.argv = probe_command("system"), .env = variables_.env()}, max_probe_reply);
+  Call gpus(loop_, reaper_, {.argv = probe_command("gpus"), .env = variables_.env()}, max_probe_reply);
+  system.send(dump_json(system_query(settings_)) + '\n', true);
+  gpus.send("{}\n", true);
+  probes_ = {&system, &gpus};
+  ++busy_;
+  const auto system_outcome = co_await system.wait(deadline);
+  const auto gpus_outcome = co_await gpus.wait(deadline);
+  --busy_;
+  probes_.clear();
+  changed_.notify();
+  take_system(system_outcome);
+  take_gpus(gpus_outcome);
+  log::debug(text("{}: discovery took {:.3f} s", info_.host, to_seconds(Clock::now() - started)));
+}
+
+void Node::take_system(const CallOutcome& outcome) {
+  if (const auto trouble = describe_trouble(outcome, settings_.checks.timeout_seconds)) {
+    problem_ = {
+        exit_status::check_failed,
+        text("the probe that reads this node's devices and Python {}. A file system may be hanging; if it is only "
+             "slow, raise --check-timeout",
+             *trouble)};
+    return;
+  }
+  auto found = parse_json(last_lines(outcome.output, 1)).get<SystemDiscovery>();
+  inventory_ = std::move(found.inventory);
+  problem_ = std::move(found.entrypoint_problem);
+}
+
+void Node::take_gpus(const CallOutcome& outcome) {
+  if (const auto trouble = describe_trouble(outcome, settings_.checks.timeout_seconds)) {
+    inventory_.driver = {.state = outcome.end == CallOutcome::End::exited ? DriverState::crashed : DriverState::hung,
+                         .problem = *trouble};
+    return;
+  }
+  const auto found = parse_json(last_lines(outcome.output, 1)).get<GpuDiscovery>();
+  inventory_.driver = found.driver;
+  inventory_.gpus = gpu_share(found.gpus, local_);
+  if (local_.count == 1 || found.gpus.empty()) return;
+  variables_.assign("CUDA_VISIBLE_DEVICES", join(collect(inventory_.gpus, &Gpu::selector), ","),
+                    text("this node's share of the machine's {}", counted(std::ssize(found.gpus), "GPU")));
+  if (std::ssize(found.gpus) < local_.count) {
+    variables_.assign("NCCL_HOSTID", info_.host, "NCCL lets ranks share a GPU only when they count as separate hosts");
+  }
+}
+
+void Node::size_workers() {
+  const auto& workers = settings_.workers;
+  const auto cpus = allowed_cpus();
+  info_.workers = count_workers(workers, static_cast<int>(inventory_.gpus.size()), static_cast<int>(cpus.size()));
+  try {
+    check_workers_fit(workers, info_.workers, inventory_, variables_.env());
+    if (workers.numa_binding && settings_.mode == Mode::run) {
+      const auto nodes = collect(inventory_.gpus, [](const Gpu& gpu) { return read_numa_node("/", gpu.pci_address); });
+      worker_cpus_ = bind_workers(*workers.numa_binding, info_.workers, nodes, read_cpu_topology("/"), cpus);
+    }
+  } catch (const LaunchError& error) {
+    if (!problem_) problem_ = {error.status(), error.what()};
+  }
+}
+
+Async<Answer> Node::decide(PluginRunner& plugin, Request request) {
+  auto full = request_for(Hook::decide, plugin.name());
+  full.phase = request.phase;
+  full.nodes = std::move(request.nodes);
+  full.rounds = std::move(request.rounds);
+  full.state = std::move(request.state);
+  full.plan = std::move(request.plan);
+  return call(plugin, std::move(full));
+}
+
+Async<StepReport> Node::measure(Order order, GroupPlace place, std::function<void(const Json&)> on_offer) {
+  StepReport report;
+  auto* plugin = find_by(plugins_, &PluginRunner::name, order.plugin);
+  if (plugin == nullptr || !plugin->has_hook(Hook::measure)) {
+    report.outcome.outcome = Outcome::failed;
+    report.outcome.problem = "the plugin does not measure on this node";
+    co_return report;
+  }
+  auto request = request_for(Hook::measure, order.plugin);
+  request.task = std::move(order.task);
+  request.group = place;
+  if (!order.exchange) on_offer = nullptr;
+  auto answer = co_await call(*plugin, std::move(request), std::move(on_offer));
+  report.outcome = {answer.outcome, std::move(answer.reply.result), answer.problem};
+  report.findings = std::move(answer.reply.findings);
+  report.halt = answer.reply.halt || (order.exchange && answer.outcome == Outcome::failed);
+  co_return report;
+}
+
+void Node::deliver(const Exchanged& exchanged) {
+  for (auto& plugin : plugins_) plugin.deliver(exchanged);
+}
+
+Async<Findings> Node::configure(std::map<std::string, Plans> plans) {
+  plans_ = std::move(plans);
+  variables_ = prepared_;
+  return ask_all(Hook::configure);
+}
+
+Async<Findings> Node::diagnose(Json failure) {
+  failure_ = std::move(failure);
+  return ask_all(Hook::diagnose);
+}
+
+Async<Findings> Node::clean_up(Json failure) {
+  failure_ = std::move(failure);
+  return ask_all(Hook::cleanup);
+}
+
+void Node::halt() {
+  for (auto& plugin : plugins_) plugin.stop();
+  for (auto* probe : probes_) probe->stop();
+}
+
+Async<> Node::cancel() {
+  cancelled_ = true;
+  halt();
+  while (busy_ > 0) co_await changed_.wait();
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <list>
+#include <set>
+
+#include "launcher/agent/payloads.hpp"
+#include "launcher/cli/settings.hpp"
+#include "launcher/placement/gpu_share.hpp"
+#include "launcher/plugin/runner.hpp"
+
+namespace gpulaunch {
+
+// What this node has and what its plugins make of it: discovery, and every hook that runs here.
+class Node {
+ public:
+  Node(Loop& loop, Reaper& reaper, const Settings& settings, const std::vector<BuiltinPlugin>& builtins,
+       Environment env, LocalNode local, std::string scratch);
+
+  // prepare, discovery and inspect
+  Async<> survey();
+  void set_address(std::string address) { info_.address = std::move(address); }
+
+  Async<Answer> decide(PluginRunner& plugin, Request request);
+  Async<StepReport> measure(Order order, GroupPlace place, std::function<void(const Json&)> on_offer);
+  void deliver(const Exchanged& exchanged);
+  // Starts again from the prepared environment, so it may be repeated when the membership changes.
+  Async<Findings> configure(std::map<std::string, Plans> plans);
+  Async<Findings> diagnose(Json failure);
+  Async<Findings> clean_up(Json failure);
+
+  // Ends the calls in progress.
+  void halt();
+  // The same, and starts no more but diagnose and cleanup.
+  Async<> cancel();
+
+  [[nodiscard]] const NodeInfo& info() const { return info_; }
+  [[nodiscard]] const Inventory& inventory() const { return inventory_; }
+  [[nodiscard]] const Variables& variables() const { return variables_; }
+  [[nodiscard]] const Findings& findings() const { return findings_; }
+  [[nodiscard]] const std::optional<EntrypointProblem>& problem() const { return problem_; }
+  // For each worker; empty without --numa-binding.
+  [[nodiscard]] const std::vector<std::vector<int>>& worker_cpus() const { return worker_cpus_; }
+  std::list<PluginRunner>& plugins() { return plugins_; }
+
+ private:
+  [[nodiscard]] Request request_for(Hook hook, const std::string& plugin) const;
+  Async<Answer> call(PluginRunner& plugin, Request request, std::function<void(const Json&)> on_offer = nullptr);
+  Async<Findings> ask_all(Hook hook);
+  Async<> discover();
+  void take_system(const CallOutcome& outcome);
+  void take_gpus(const CallOutcome& outcome);
+  void size_workers();
+
+  Loop& loop_;
+  Reaper& reaper_;
+  const Settings& settings_;
+  LocalNode local_;
+  std::string scratch_;
+  std::list<PluginRunner> plugins_;
+
+  NodeInfo info_;
+  Inventory inventory_;
+  Variables prepared_;
+  Variables variables_;
+  Findings findings_;
+  std::optional<EntrypointProblem> problem_;
+  std::vector<std::vector<int>> worker_cpus_;
+  std::map<std::string, Plans> plans_;
+  Json failure_;
+
+  std::set<Call*> probes_;
+  Condition changed_;
+  int busy_ = 0;
+  bool cancelled_ = false;
+};
+
+}  // namespace gpulaunch

@@ -1,0 +1,119 @@
+#include "launcher/agent/server_link.hpp"
+
+#include <system_error>
+
+#include "launcher/base/socket.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/inventory/devices.hpp"
+
+namespace gpulaunch {
+namespace {
+
+constexpr auto resolve_time = 25s;
+constexpr auto first_notice = 2s;
+constexpr auto notice_interval = 30s;
+constexpr Duration longest_retry_pause = 500ms;
+// A server with thousands of nodes arriving may be slow to greet; one on this host has had its chance much sooner.
+constexpr Duration greeting_time = 20s;
+constexpr Duration local_greeting_time = 2s;
+
+class PortBusy : public LaunchError {
+ public:
+  explicit PortBusy(int port)
+      : LaunchError(exit_status::job_broken,
+                    text("port {} is already in use on {}. Stop what is using it, or give this job another port", port,
+                         host_name())) {}
+};
+
+std::string first_label(const std::string& name) { return lower(name.substr(0, name.find('.'))); }
+
+}  // namespace
+
+Fd listen_for_nodes(const std::string& address, int port) {
+  try {
+    return listen_on(address, port);
+  } catch (const std::system_error& error) {
+    if (error.code() == std::errc::address_in_use) throw PortBusy(port);
+    throw LaunchError(exit_status::job_broken, text("cannot listen on port {}: {}", port, error.code().message()));
+  }
+}
+
+ServerLink::ServerLink(Loop& loop, const Placement& placement, message::Terms terms, std::vector<Subnet> store_clients,
+                       Fd listener)
+    : loop_(loop), placement_(placement), terms_(std::move(terms)), store_clients_(std::move(store_clients)) {
+  hosting_settled_ = placement.one_machine || placement.hosting == Hosting::leave_to_others;
+  if (listener) server_.emplace(loop_, std::move(listener), terms_, store_clients_);
+}
+
+Async<> ServerLink::resolve() {
+  const auto& host = placement_.host;
+  const bool own_name = lower(host) == lower(host_name());
+  addresses_.clear();
+  if (!own_name) addresses_ = co_await resolve_host(loop_, host, Clock::now() + resolve_time);
+  // A pod's own service name often resolves only once the pod is ready.
+  if (addresses_.empty() && first_label(host) == first_label(host_name())) addresses_.emplace_back("127.0.0.1");
+
+  const auto nics = std::ranges::all_of(addresses_, is_loopback_address) ? std::vector<Nic>() : read_nics("/");
+  Strings ours;
+  for (const auto& address : addresses_) {
+    if (IpAddress::parse(address).value_or(IpAddress()).is_unspecified()) {
+      ours.emplace_back("127.0.0.1");
+    } else if (is_loopback_address(address) || has_address(nics, address)) {
+      ours.push_back(address);
+    }
+  }
+  endpoint_is_ours_ = !ours.empty();
+  if (endpoint_is_ours_) addresses_ = std::move(ours);
+}
+
+void ServerLink::listen() {
+  hosting_settled_ = true;
+  try {
+    server_.emplace(loop_, listen_for_nodes("", placement_.port), terms_, store_clients_);
+  } catch (const PortBusy&) {
+    // Another node of this job may have got there first. If it is anything else, connect() will say so.
+    port_was_busy_ = true;
+  }
+}
+
+Async<> ServerLink::host_if_ours() {
+  if (hosting_settled_) co_return;
+  co_await resolve();
+  if (endpoint_is_ours_) {
+    listen();
+  } else if (placement_.hosting == Hosting::always) {
+    // The address may be forwarded to us. If a server already answers there, we are a second node rank 0.
+    const auto other = co_await dial_server(loop_, addresses_, placement_.port, local_greeting_time);
+    hosting_settled_ = true;
+    if (!other.channel) listen();
+  }
+}
+
+Async<std::shared_ptr<Channel>> ServerLink::connect(Instant deadline) {
+  auto next_notice = Clock::now() + first_notice;
+  for (Duration pause = 5ms;; pause = std::min(2 * pause, longest_retry_pause)) {
+    if (!hosting_settled_) {
+      co_await host_if_ours();
+    } else if (!server_ || placement_.one_machine) {
+      co_await resolve();
+    }
+    const Strings targets = listens_in_doubt() ? Strings{"127.0.0.1"} : addresses_;
+    const auto connection =
+        co_await dial_server(loop_, targets, placement_.port, port_was_busy_ ? local_greeting_time : greeting_time);
+    if (connection.channel) co_return connection.channel;
+    if (port_was_busy_) throw PortBusy(placement_.port);
+    if (Clock::now() >= deadline) {
+      throw LaunchError(exit_status::job_broken, text("the job did not form within {:g} s: cannot reach {} ({})",
+                                                      terms_.join_seconds, endpoint(), connection.problem));
+    }
+    if (Clock::now() >= next_notice) {
+      const bool by_rank = placement_.hosting == Hosting::leave_to_others && placement_.node_rank;
+      log::info(text("waiting for {} to listen at {} ({})", by_rank ? "node rank 0" : "the node with that address",
+                     endpoint(), connection.problem));
+      next_notice = Clock::now() + notice_interval;
+    }
+    co_await pause_for(loop_, pause);
+  }
+}
+
+}  // namespace gpulaunch

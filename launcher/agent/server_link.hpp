@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "launcher/placement/placement.hpp"
+#include "launcher/rendezvous/dial.hpp"
+#include "launcher/rendezvous/server.hpp"
+
+namespace gpulaunch {
+
+// Finds the job's rendezvous server, or becomes it.
+class ServerLink {
+ public:
+  // `listener` is set for the node that hosts a job on one machine.
+  ServerLink(Loop& loop, const Placement& placement, message::Terms terms, std::vector<Subnet> store_clients,
+             Fd listener);
+
+  // Starts the server, if it falls to this node. May be repeated: a name can take a while to resolve.
+  Async<> host_if_ours();
+  // Keeps trying until the deadline, and says what it is waiting for. Throws LaunchError.
+  Async<std::shared_ptr<Channel>> connect(Instant deadline);
+
+  // Null unless this node hosts it.
+  Server* server() { return server_ ? &*server_ : nullptr; }
+  [[nodiscard]] std::string endpoint() const { return host_and_port(placement_.host, placement_.port); }
+  // We listen because we are node rank 0, yet the others were told to dial an address that is not ours.
+  [[nodiscard]] bool listens_in_doubt() const { return server_ && !endpoint_is_ours_; }
+
+ private:
+  Async<> resolve();
+  void listen();
+
+  Loop& loop_;
+  const Placement& placement_;
+  message::Terms terms_;
+  std::vector<Subnet> store_clients_;
+  std::optional<Server> server_;
+  Strings addresses_;
+  bool endpoint_is_ours_ = false;
+  bool hosting_settled_ = false;
+  bool port_was_busy_ = false;
+};
+
+// Throws LaunchError, which names a busy port.
+Fd listen_for_nodes(const std::string& address, int port);
+
+}  // namespace gpulaunch

@@ -1,0 +1,41 @@
+// What each worker runs, and under which variables: torchrun's contract.
+#pragma once
+
+#include <string>
+
+#include "launcher/cli/settings.hpp"
+#include "launcher/process/spawn.hpp"
+#include "launcher/rendezvous/messages.hpp"
+
+namespace gpulaunch {
+
+struct WorkerContext {
+  const WorkerSettings& settings;
+  const Inventory& inventory;
+  Environment env;
+  message::Assigned place;
+  int workers = 1;
+  int workers_on_machine = 1;
+  int attempt = 0;
+  bool store_is_served = true;
+  std::string master_addr;
+  int master_port = 0;
+  std::string jax_coordinator;  // host:port; empty without JAX
+  bool loopback_only = false;
+};
+
+int count_workers(const WorkerSettings& settings, int gpus, int cpus);
+// Throws LaunchError when the settings ask for GPUs that are not there.
+void check_workers_fit(const WorkerSettings& settings, int workers, const Inventory& inventory, const Environment& env);
+// Why rank 0 must host the workers' store; empty when we can.
+std::string why_no_store(const WorkerSettings& settings, const Inventory& inventory, const Environment& env);
+bool torch_is_older_than(const Inventory& inventory, std::string_view version);
+
+Command worker_command(const WorkerContext& context, int local_rank);
+// For --exec: the node's place, and nothing that would make the program take itself for a worker.
+Command node_command(const WorkerContext& context);
+
+// Replaces $name and ${name}. Any other $, and $$, stay as they are.
+std::string substitute(std::string_view source, const std::map<std::string, std::string>& macros);
+
+}  // namespace gpulaunch

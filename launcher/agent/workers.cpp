@@ -1,0 +1,175 @@
+#include "launcher/agent/workers.hpp"
+
+#include <csignal>
+
+#include "launcher/agent/post_mortem.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/process/tree.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// For what workers leave running when they end by themselves.
+constexpr Duration leftover_grace = 3s;
+// The console or the log directory may be blocked, and the job's end must not wait for them.
+constexpr auto evidence_time = 500ms;
+constexpr auto log_directory_time = 60s;
+constexpr std::size_t max_error_file = 1U << 20U;
+
+std::int64_t count_oom_kills() {
+  constexpr std::string_view label = "oom_kill ";
+  for (const auto& line : split(read_attribute("/proc/vmstat"), '\n')) {
+    if (line.starts_with(label)) return parse_integer(line.substr(label.size())).value_or(0);
+  }
+  return 0;
+}
+
+}  // namespace
+
+Workers::Workers(Loop& loop, Reaper& reaper, Outputs& outputs, std::shared_ptr<LogTree> logs, AttemptPlan plan,
+                 std::function<void(Failure)> on_failure)
+    : loop_(loop),
+      reaper_(reaper),
+      outputs_(outputs),
+      logs_(std::move(logs)),
+      plan_(std::move(plan)),
+      on_failure_(std::move(on_failure)),
+      grace_(loop),
+      oom_kills_before_(count_oom_kills()) {}
+
+Async<> Workers::run() {
+  const auto opened = std::make_shared<std::vector<WorkerLogs>>();
+  const std::function<void()> open = [opened, logs = logs_, id = plan_.run_id, attempt = plan_.attempt,
+                                      names = plan_.names] { *opened = logs->open_attempt(id, attempt, names); };
+  const bool in_time = co_await run_blocking(loop_, open, Clock::now() + log_directory_time);
+  if (!in_time) log::warn("the log directory does not answer, so all output goes to the console");
+  for (std::size_t i = 0; i < plan_.names.size() && !stopping_; ++i) {
+    start_worker(plan_.commands[i], plan_.names[i], in_time ? std::move((*opened)[i]) : WorkerLogs());
+  }
+
+  auto& changes = reaper_.changes();
+  while (any_running() && Clock::now() < give_up_) co_await changes.wait(give_up_);
+  if (has_children()) end_leftovers();
+  while (has_children() && Clock::now() < give_up_) {
+    if (give_up_ != never) signal_everything(SIGKILL);
+    co_await changes.wait(give_up_);
+  }
+  grace_.cancel();
+  if (const auto stuck = descendants(); !stuck.empty()) log::warn(describe_unkillable(stuck));
+  while (reports_pending_ > 0) co_await changes.wait();
+  co_await outputs_.drain(Clock::now() + evidence_time);
+}
+
+void Workers::start_worker(Command command, const WorkerName& name, WorkerLogs logs) {
+  auto& worker = workers_.emplace_back();
+  worker.name = name;
+  worker.error_file = command.env["TORCHELASTIC_ERROR_FILE"] = logs.error_file;
+  std::array<Fd, 2> write_ends;
+  for (const auto stream : {Stream::out, Stream::err}) {
+    auto& source = logs.streams.at(static_cast<std::size_t>(stream));
+    const bool direct = source.to_console && !source.file;
+    // With nothing to keep apart, the worker gets the terminal itself, and pdb works.
+    if (direct && plan_.alone_on_console && ::isatty(descriptor_of(stream)) != 0) continue;
+    auto pipe = make_output_pipe(direct ? std::optional(stream) : std::nullopt);
+    source.from = std::move(pipe.read);
+    if (stream == Stream::err) source.tail = worker.errors;
+    outputs_[stream].add(std::move(source));
+    write_ends.at(static_cast<std::size_t>(stream)) = std::move(pipe.write);
+  }
+  command.output = write_ends.front().get();
+  command.errors = write_ends.back().get();
+  worker.process.emplace(reaper_, command, [this, &worker] {
+    const auto status = worker.process ? worker.process->status() : std::nullopt;
+    if (!status || status->succeeded()) return;
+    ++reports_pending_;
+    start(loop_, report(worker, *status));
+  });
+}
+
+Async<> Workers::report(const Worker& worker, ExitStatus status) {
+  Remains remains;
+  remains.status = status;
+  std::optional<Failure> failure;
+  if (worker.errors_when_stopped) {
+    remains.errors = *worker.errors_when_stopped;
+    failure = explain_stopped(remains);
+  } else {
+    const auto deadline = Clock::now() + evidence_time;
+    const auto recorded = std::make_shared<std::string>();
+    const std::function<void()> read = [recorded, path = worker.error_file] {
+      *recorded = read_file(path, max_error_file).value_or("");
+    };
+    const bool was_read = co_await run_blocking(loop_, read, deadline);
+    co_await outputs_.drain(Stream::err, deadline);
+    if (was_read) remains.error_json = *recorded;
+    remains.errors = worker.errors->get();
+    remains.out_of_memory = count_oom_kills() > oom_kills_before_;
+    failure = explain_exit(remains);
+  }
+  if (failure) {
+    failure->host = worker.name.host;
+    failure->rank = worker.name.rank;
+    failure->local_rank = worker.name.local_rank;
+    failure->pid = worker.process ? worker.process->pid() : 0;
+    if (!remains.error_json.empty()) failure->error_file = worker.error_file;
+    on_failure_(std::move(*failure));
+  }
+  --reports_pending_;
+  reaper_.changes().notify();
+}
+
+bool Workers::any_running() const {
+  return std::ranges::any_of(workers_,
+                             [](const Worker& worker) { return worker.process && !worker.process->status(); });
+}
+
+void Workers::stop(int signal) {
+  if (std::exchange(stopping_, true)) return;
+  for (auto& worker : workers_) {
+    if (!worker.process) continue;
+    if (!worker.process->status()) worker.errors_when_stopped = worker.errors->get();
+    worker.process->signal_group(signal);
+    // A suspended worker cannot act on the signal.
+    worker.process->signal_group(SIGCONT);
+  }
+  grace_.set(Clock::now() + plan_.grace, [this] {
+    log::warn(
+        text("the workers did not stop within {:g} s (--shutdown-timeout), and are killed", to_seconds(plan_.grace)));
+    kill();
+  });
+}
+
+void Workers::kill() {
+  stop(SIGKILL);
+  grace_.cancel();
+  signal_everything(SIGKILL);
+  give_up_ = std::min(give_up_, Clock::now() + kill_patience);
+  reaper_.changes().notify();
+}
+
+// Every worker has ended. Behind a wrapper script, the process that matters may still be saving a checkpoint, so a
+// stop's grace period runs on. Processes that left their worker's group have heard nothing yet.
+void Workers::end_leftovers() {
+  const auto groups =
+      collect(workers_, [](const Worker& worker) { return worker.process ? worker.process->pid() : 0; });
+  for (const auto& process : descendants()) {
+    if (!stopping_ || !has(groups, process.group)) ::kill(process.pid, SIGTERM);
+  }
+  if (!std::exchange(stopping_, true))
+    grace_.set(Clock::now() + std::min(plan_.grace, leftover_grace), [this] { kill(); });
+}
+
+void Workers::signal_everything(int signal) {
+  for (auto& worker : workers_) {
+    if (worker.process) worker.process->signal_group(signal);
+  }
+  for (const auto& process : descendants()) ::kill(process.pid, signal);
+}
+
+void Workers::forward(int signal) {
+  for (const auto& worker : workers_) {
+    if (worker.process) worker.process->signal(signal);
+  }
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,40 @@
+#include "launcher/base/environment.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+
+Environment current_environment() {
+  Environment env;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    if (const auto equals = assignment.find('='); equals != std::string_view::npos) {
+      env.emplace(assignment.substr(0, equals), assignment.substr(equals + 1));
+    }
+  }
+  return env;
+}
+
+Strings environment_entries(const Environment& env) {
+  return collect(env, [](const auto& variable) { return variable.first + "=" + variable.second; });
+}
+
+std::optional<std::string> lookup(const Environment& env, const std::string& name) {
+  const auto found = env.find(name);
+  return found == env.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string value_of(const Environment& env, const std::string& name) { return lookup(env, name).value_or(""); }
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "launcher/base/environment.hpp"
+#include "launcher/cli/options.hpp"
+
+namespace gpulaunch {
+
+struct Arguments {
+  std::string subcommand;  // empty for a run
+  GivenOptions options;
+  Strings entrypoint;  // the script and its arguments, untouched
+};
+
+// Follows torchrun's grammar. Throws UsageError.
+Arguments parse_arguments(const Strings& words);
+// Adds GPULAUNCH_* and PET_* variables. An empty one counts as unset.
+void add_variables(GivenOptions& options, const Environment& env);
+
+}  // namespace gpulaunch

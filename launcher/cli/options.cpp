@@ -1,0 +1,94 @@
+#include "launcher/cli/options.hpp"
+
+#include <array>
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+namespace {
+
+using enum Option::Kind;
+using enum OptionGroup;
+
+constexpr auto option_table = std::to_array<Option>({
+    {"nodes", ours, job, "N|MIN:MAX", "Get this many nodes: join the given endpoint, or else run them all here"},
+    {"local", ours, job, "", "Run all of --nodes on this machine, even under a scheduler"},
+    {"nnodes", torchrun, job, "N|MIN:MAX", "The job's size, when this process is one of its nodes (1)"},
+    {"nproc-per-node", torchrun, job, "N|gpu|cpu|auto", "Workers on this node (1; with --nodes, one for each GPU)"},
+    {"node-rank", torchrun, job, "N", "This node's place in the job"},
+    {"master-addr", torchrun, job, "HOST", "The address of node rank 0 (127.0.0.1)"},
+    {"master-port", torchrun, job, "PORT", "Its port (29500)"},
+    {"rdzv-endpoint", torchrun, job, "HOST[:PORT]", "Where the nodes meet, in place of the two above (port 29400)"},
+    {"rdzv-backend", torchrun, job, "static|c10d", "Who listens: node rank 0, or the node that has the address"},
+    {"rdzv-id", torchrun, job, "ID", "The job's name. Nodes with another are refused"},
+    {"rdzv-conf", torchrun, job, "K=V,...", "timeout, join_timeout, last_call_timeout, is_host"},
+    {"join-timeout", ours, job, "SECONDS", "How long to wait for the other nodes (900)"},
+    {"local-addr", torchrun, job, "HOST", "The address that others should use for this node's store"},
+    {"standalone", torchrun, job, "", "One node, on a free port"},
+    {"store-allow", ours, job, "CIDR,...", "Admit only these networks, and this host, to the workers' store"},
+    {"role", torchrun, job, "NAME", "The role of this node's workers (default)"},
+    {"max-restarts", torchrun, job, "N", "Restarts of the whole job after a worker fails (0)"},
+
+    {"check", ours, checks, "off|quick|full", "How much to prove before the entrypoint runs (quick)"},
+    {"strict", ours, checks, "", "Let warnings stop the launch too"},
+    {"ignore", ours, checks, "FINDING_ID", "Launch despite this finding. May be repeated"},
+    {"check-timeout", ours, checks, "SECONDS", "The limit for each probe and plugin call (60)"},
+    {"no-repair", ours, checks, "", "Report a broken library path, and leave it as it is"},
+    {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
+    {"json", command_line_only, checks, "", "With doctor and env: print that JSON"},
+
+    {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},
+    {"no-python", torchrun, entrypoint, "", "SCRIPT is a program"},
+    {"run-path", torchrun, entrypoint, "", "Run SCRIPT with runpy.run_path"},
+    {"exec", ours, entrypoint, "", "After the checks, become SCRIPT, which starts its own workers"},
+    {"numa-binding", torchrun_no_pet, entrypoint, "MODE", "node, socket, exclusive or core-complex"},
+    {"virtual-local-rank", torchrun, entrypoint, "", "Give each worker LOCAL_RANK=0 and one visible GPU"},
+    {"signals-to-handle", torchrun, entrypoint, "LIST", "Signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)"},
+    {"shutdown-timeout", torchrun, entrypoint, "SECONDS", "From asking workers to stop until SIGKILL (30)"},
+
+    {"log-dir", torchrun, output, "DIR", "Where log and error files go"},
+    {"redirects", torchrun, output, "0-3|RANK:0-3,...", "Send stdout (1), stderr (2) or both (3) to files", 'r'},
+    {"tee", torchrun, output, "0-3|RANK:0-3,...", "The same, and to the console with a prefix", 't'},
+    {"log-line-prefix-template", torchrun, output, "TEXT", "With ${hostname}, ${rank}, ${local_rank}, ${role_name}"},
+    {"local-ranks-filter", torchrun, output, "N,...", "Show only these local ranks on the console"},
+    {"ranks-filter", ours, output, "N,...", "Show only these global ranks on the console"},
+    {"duplicate-stdout-filters", torchrun, output, "TEXT,...", "Copy matching teed lines to filtered_stdout.log"},
+    {"duplicate-stderr-filters", torchrun, output, "TEXT,...", "Copy matching teed lines to filtered_stderr.log"},
+
+    {"monitor-interval", torchrun, torchrun_only, "SECONDS", "Nothing is polled"},
+    {"exit-barrier-timeout", torchrun, torchrun_only, "SECONDS", "Every node waits for the whole job"},
+    {"start-method", torchrun, torchrun_only, "METHOD", "Workers are always new processes"},
+    {"event-log-handler", torchrun, torchrun_only, "null|console", "Use --report"},
+    {"logs-specs", torchrun_no_pet, torchrun_only, "default", "Use the output flags"},
+
+    {"config", ours, general, "FILE", "A TOML file of settings and plugins"},
+    {"quiet", ours, general, "", "Print only warnings and errors"},
+    {"verbose", ours, general, "", "Also print each variable's reason, and how long each step took"},
+    {"print-completion", torchrun_no_pet, general, "SHELL", "Print completion for bash, zsh or tcsh"},
+    {"version", command_line_only, general, "", "Print the version"},
+    {"help", command_line_only, general, "", "Print this help", 'h'},
+});
+
+}  // namespace
+
+std::string Option::variable(std::string_view prefix) const {
+  return text("{}{}", prefix, upper(replace_all(name, "-", "_")));
+}
+
+std::span<const Option> all_options() { return option_table; }
+
+const Option* find_option(std::string_view name) {
+  return find_by(option_table, &Option::name, replace_all(name, "_", "-"));
+}
+
+void give(GivenOptions& given_options, const Option& option, Given given) {
+  const auto [entry, added] = given_options.try_emplace(std::string(option.name), given);
+  if (added) return;
+  if (option.name == "ignore") {
+    entry->second.value += "," + given.value;
+  } else if (given.source >= entry->second.source) {
+    entry->second = std::move(given);
+  }
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,89 @@
+// Flags, variables and TOML as one checked value.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/base/address.hpp"
+#include "launcher/cli/arguments.hpp"
+#include "launcher/cli/config.hpp"
+#include "launcher/cli/values.hpp"
+#include "launcher/report/log.hpp"
+
+namespace gpulaunch {
+
+struct RendezvousSettings {
+  NodeCount nodes;
+  bool get_nodes = false;  // --nodes, and not --nnodes
+  bool local = false;
+  bool standalone = false;
+  bool c10d = false;
+  std::optional<HostPort> endpoint;
+  std::optional<std::string> master_addr;
+  std::optional<int> master_port;
+  std::optional<int> node_rank;
+  std::optional<std::string> run_id;
+  std::optional<bool> is_host;
+  std::string local_addr;
+  double join_seconds = 900;
+  double last_call_seconds = 30;
+  int max_restarts = 0;
+  std::vector<Subnet> store_clients;
+};
+
+enum class Launch { script, module, run_path, program };
+enum class WorkersPer { number, gpu_if_any, gpu, cpu, gpu_or_cpu };
+enum class NumaBinding { node, socket, exclusive, core_complex };
+GPULAUNCH_JSON_ENUM(NumaBinding, "node", "socket", "exclusive", "core-complex")
+
+struct WorkerSettings {
+  Strings entrypoint;
+  Launch launch = Launch::script;
+  bool exec = false;
+  WorkersPer per = WorkersPer::number;
+  int count = 1;
+  std::string role = "default";
+  std::optional<NumaBinding> numa_binding;
+  bool virtual_local_rank = false;
+  std::string signals_text = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+  std::vector<int> stop_signals;
+  double grace_seconds = 30;
+};
+
+struct OutputSettings {
+  std::string log_dir;
+  StreamChoice redirects;
+  StreamChoice tee;
+  std::string prefix_template = "[${role_name}${local_rank}]:";
+  std::set<int> local_ranks;  // on the console; empty for all
+  std::set<int> ranks;
+  Strings stdout_filters;
+  Strings stderr_filters;
+};
+
+struct CheckSettings {
+  CheckLevel level = CheckLevel::quick;
+  FindingPolicy policy;
+  double timeout_seconds = 60;
+  bool repair = true;
+  std::vector<PluginSpec> plugins;
+};
+
+struct Settings {
+  Mode mode = Mode::run;
+  RendezvousSettings rendezvous;
+  WorkerSettings workers;
+  OutputSettings output;
+  CheckSettings checks;
+  std::string report_file;
+  bool json = false;
+  log::Verbosity verbosity = log::Verbosity::normal;
+  Strings warnings;  // about settings that were understood, and cannot be honoured
+};
+
+// `arguments` already holds the variables. Throws UsageError.
+Settings make_settings(Arguments arguments, Configuration configuration, const Environment& env);
+
+}  // namespace gpulaunch

@@ -1,0 +1,108 @@
+#include "launcher/cli/values.hpp"
+
+#include <climits>
+
+#include "launcher/base/address.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/rendezvous/roster.hpp"
+
+namespace gpulaunch {
+namespace {
+
+Given part_of(const Given& given, std::string value) { return {std::move(value), given.place, given.source}; }
+
+}  // namespace
+
+void reject(const Given& given, const std::string& problem) { throw UsageError(text("{}: {}", given.place, problem)); }
+
+int to_integer(const Given& given, int least, int most) {
+  const auto number = parse_integer(trim(given.value));
+  if (!number || *number < least || *number > most) {
+    reject(given, text("'{}' is not a whole number from {}{}", given.value, least,
+                       most == INT_MAX ? " up" : text(" to {}", most)));
+  }
+  return static_cast<int>(*number);
+}
+
+double to_duration(const Given& given, bool may_be_zero) {
+  const auto seconds = parse_number(trim(given.value));
+  if (!seconds || *seconds < 0 || (*seconds == 0 && !may_be_zero)) {
+    reject(given, text("'{}' is not a number of seconds{}", given.value, may_be_zero ? "" : " above 0"));
+  }
+  return *seconds;
+}
+
+bool to_switch(const Given& given) {
+  const auto word = lower(trim(given.value));
+  if (const auto number = parse_integer(word)) return *number != 0;
+  if (has(Strings{"true", "t", "yes", "y", "on"}, word)) return true;
+  if (has(Strings{"false", "f", "no", "n", "off"}, word)) return false;
+  reject(given, text("'{}' is not one of 1, 0, true, false", given.value));
+}
+
+std::string to_choice(const Given& given, const Strings& choices) {
+  auto word = lower(trim(given.value));
+  if (!has(choices, word)) {
+    reject(given, text("'{}' is not one of {}{}", given.value, join(choices, ", "), did_you_mean(word, choices)));
+  }
+  return word;
+}
+
+std::set<int> to_ranks(const Given& given) {
+  std::set<int> ranks;
+  for (const auto& item : split_list(given.value, ',')) ranks.insert(to_integer(part_of(given, item), 0, INT_MAX));
+  return ranks;
+}
+
+NodeCount to_node_count(const Given& given) {
+  const auto parts = split(given.value, ':');
+  if (parts.empty() || parts.size() > 2) reject(given, text("'{}' is not N or MIN:MAX", given.value));
+  const NodeCount count{to_integer(part_of(given, parts.front()), 1, max_nodes_in_job),
+                        to_integer(part_of(given, parts.back()), 1, max_nodes_in_job)};
+  if (count.min > count.max) reject(given, text("in '{}' the minimum is above the maximum", given.value));
+  return count;
+}
+
+HostPort to_host_port(const Given& given) {
+  const std::string value(trim(given.value));
+  if (IpAddress::parse(value)) return {value};
+  const bool bracketed = value.starts_with('[') && contains(value, "]");
+  const auto host_end = bracketed ? value.find(']') + 1 : std::min(value.find(':'), value.size());
+  const auto host = bracketed ? value.substr(1, host_end - 2) : value.substr(0, host_end);
+  const auto rest = value.substr(host_end);
+  const bool name = !host.empty() && std::ranges::all_of(host, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
+  });
+  if (!(bracketed ? IpAddress::parse(host).has_value() : name) ||
+      (!rest.empty() && (rest.front() != ':' || contains(rest, "/")))) {
+    reject(given, text("'{}' is not HOST, HOST:PORT or [IPV6]:PORT", given.value));
+  }
+  if (rest.empty()) return {host};
+  return {host, to_integer(part_of(given, rest.substr(1)), 0, UINT16_MAX)};
+}
+
+int StreamChoice::of(int local_rank) const {
+  const auto found = by_local_rank.find(local_rank);
+  return found == by_local_rank.end() ? for_all : found->second;
+}
+
+StreamChoice to_stream_choice(const Given& given) {
+  if (!contains(given.value, ":")) return {to_integer(given, 0, 3)};
+  StreamChoice choice;
+  for (const auto& item : split_list(given.value, ',')) {
+    const auto parts = split(item, ':');
+    if (parts.size() != 2) reject(given, text("'{}' is not LOCAL_RANK:STREAMS, as in 0:3", item));
+    choice.by_local_rank[to_integer(part_of(given, parts[0]), 0, INT_MAX)] = to_integer(part_of(given, parts[1]), 0, 3);
+  }
+  return choice;
+}
+
+Strings to_filters(const Given& given) {
+  // No argument or variable can hold a NUL.
+  const std::string_view held_comma("\0", 1);
+  return collect(split(replace_all(given.value, ",,", held_comma), ','),
+                 [&](const std::string& filter) { return replace_all(filter, held_comma, ","); });
+}
+
+}  // namespace gpulaunch

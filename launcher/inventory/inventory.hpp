@@ -1,0 +1,122 @@
+// What a node has, as plain values. The field names are public: plugins and reports see them as JSON.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/base/json.hpp"
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch {
+
+struct InterfaceAddress {
+  std::string address;
+  int prefix = 0;
+};
+GPULAUNCH_JSON(InterfaceAddress, address, prefix)
+
+struct Nic {
+  std::string name;
+  std::vector<InterfaceAddress> addresses;  // in the order that NCCL and Gloo see them
+  bool running = false;
+  bool loopback = false;
+  bool tunnel = false;
+  int mtu = 0;
+  int speed_mbps = 0;       // as advertised; 0 when unknown
+  std::string pci_address;  // empty for a virtual interface
+};
+GPULAUNCH_JSON(Nic, name, addresses, running, loopback, tunnel, mtu, speed_mbps, pci_address)
+
+struct RdmaPort {
+  std::string device;
+  int port = 1;
+  bool active = false;
+  std::string link_layer;
+  double rate_gbps = 0;
+  std::string pci_address;
+  std::string unusable;  // why this process cannot open the device; empty when it can
+  Strings netdevs;
+
+  [[nodiscard]] std::string name() const { return text("{}:{}", device, port); }
+};
+GPULAUNCH_JSON(RdmaPort, device, port, active, link_layer, rate_gbps, pci_address, unusable, netdevs)
+
+struct Gpu {
+  std::string uuid;
+  std::string name;
+  std::string pci_address;
+  std::string selector;  // its entry in CUDA_VISIBLE_DEVICES
+  int compute_major = 0;
+  int compute_minor = 0;
+  std::uint64_t memory_bytes = 0;
+  std::optional<int> nvml_index;  // the number that nvidia-smi shows
+  bool mig = false;
+};
+GPULAUNCH_JSON(Gpu, uuid, name, pci_address, selector, compute_major, compute_minor, memory_bytes, nvml_index, mig)
+
+enum class DriverState {
+  absent,   // libcuda does not load
+  failed,   // cuInit gave an error, which may be "no device"
+  crashed,  // the probe died in the driver
+  hung,
+  ready,
+};
+GPULAUNCH_JSON_ENUM(DriverState, "absent", "failed", "crashed", "hung", "ready")
+
+struct CudaDriver {
+  DriverState state = DriverState::absent;
+  std::string library;
+  int cuda_version = 0;  // 12040 is 12.4
+  int error = 0;         // from cuInit
+  std::string problem;
+  int nvml_gpus = 0;  // NVML ignores CUDA_VISIBLE_DEVICES
+};
+GPULAUNCH_JSON(CudaDriver, state, library, cuda_version, error, problem, nvml_gpus)
+
+// What the kernel shows of NVIDIA hardware, whether or not CUDA starts.
+struct NvidiaHardware {
+  std::string module_version;
+  int device_nodes = 0;
+  Strings without_driver;  // PCI addresses
+};
+GPULAUNCH_JSON(NvidiaHardware, module_version, device_nodes, without_driver)
+
+struct Torch {
+  std::string directory;
+  std::string version;
+  std::string cuda;  // empty in a build without CUDA
+};
+GPULAUNCH_JSON(Torch, directory, version, cuda)
+
+struct PythonEnvironment {
+  std::string executable;
+  std::string chosen_by;
+  std::string problem;  // why it could not be asked for its packages
+  Strings search_path;
+  std::optional<Torch> torch;
+  bool jax = false;
+};
+GPULAUNCH_JSON(PythonEnvironment, executable, chosen_by, problem, search_path, torch, jax)
+
+struct UserSetting {
+  std::string value;
+  std::string source;
+};
+GPULAUNCH_JSON(UserSetting, value, source)
+
+struct Inventory {
+  std::string network_id;  // equal for nodes that share a loopback interface
+  std::vector<Nic> nics;
+  std::vector<RdmaPort> rdma_ports;
+  NvidiaHardware nvidia;
+  CudaDriver driver;
+  std::vector<Gpu> gpus;  // those that the workers get, in CUDA's order
+  PythonEnvironment python;
+  std::map<std::string, UserSetting> nccl_conf;
+};
+GPULAUNCH_JSON(Inventory, network_id, nics, rdma_ports, nvidia, driver, gpus, python, nccl_conf)
+
+}  // namespace gpulaunch

@@ -1,0 +1,85 @@
+#include "launcher/inventory/system.hpp"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include "launcher/base/status.hpp"
+#include "launcher/inventory/devices.hpp"
+#include "launcher/inventory/python.hpp"
+
+namespace gpulaunch {
+namespace {
+
+std::map<std::string, UserSetting> read_nccl_conf(const Environment& env) {
+  auto personal = value_of(env, "NCCL_CONF_FILE");
+  // NCCL asks the password database for the home directory, and not $HOME.
+  if (const auto* user = personal.empty() ? ::getpwuid(::getuid()) : nullptr)
+    personal = text("{}/.nccl.conf", user->pw_dir);
+  std::map<std::string, UserSetting> settings;
+  for (const auto& path : {personal, std::string("/etc/nccl.conf")}) {
+    parse_nccl_conf(read_file(path, 64U << 10U).value_or(""), path, settings);
+  }
+  return settings;
+}
+
+std::optional<EntrypointProblem> check_program(const std::string& program, const Environment& env) {
+  if (!contains(program, "/")) {
+    if (find_on_path(program, env)) return std::nullopt;
+    return EntrypointProblem{exit_status::not_found,
+                             text("{} was not found on the PATH{}", program,
+                                  path_exists(program) ? text("; did you mean ./{}?", program) : "")};
+  }
+  if (!path_exists(program)) return EntrypointProblem{exit_status::not_found, program + " was not found"};
+  if (!is_executable(program)) return EntrypointProblem{exit_status::not_executable, program + " is not executable"};
+  return std::nullopt;
+}
+
+std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, const PythonEnvironment& python,
+                                                  const Environment& env) {
+  if (!query.program.empty()) return check_program(query.program, env);
+  if (!query.script.empty() && !path_exists(query.script)) {
+    const auto hint = find_on_path(query.script, env) ? "; to run a program from the PATH, add --no-python"
+                                                      : did_you_mean(query.script, {"doctor", "env"});
+    return EntrypointProblem{exit_status::not_found, text("the script {} was not found{}", query.script, hint)};
+  }
+  if (!query.needs_python) return std::nullopt;
+  if (python.executable.empty()) {
+    return EntrypointProblem{exit_status::not_found,
+                             "no Python was found. Activate an environment, or set PYTHON_EXEC"};
+  }
+  return check_program(python.executable, env);
+}
+
+}  // namespace
+
+SystemDiscovery discover_system(const SystemQuery& query, const Environment& env) {
+  Inventory inventory{.network_id = read_network_id(),
+                      .nics = read_nics("/"),
+                      .rdma_ports = read_rdma_ports("/"),
+                      .nvidia = read_nvidia_hardware("/"),
+                      .python = choose_python(env, real_path("/proc/self/exe").parent_path()),
+                      .nccl_conf = read_nccl_conf(env)};
+  auto problem = check_entrypoint(query, inventory.python, env);
+  if (!problem && !inventory.python.executable.empty() && (query.wants_packages || inventory.nvidia.device_nodes > 0)) {
+    find_packages(inventory.python, env, query.script.empty() ? real_path(".") : real_path(query.script).parent_path());
+  }
+  return {std::move(inventory), std::move(problem)};
+}
+
+void parse_nccl_conf(std::string_view content, const std::string& source,
+                     std::map<std::string, UserSetting>& settings) {
+  for (const auto& line : split(content, '\n')) {
+    const auto equals = line.find('=');
+    if (line.starts_with('#') || equals == std::string::npos) continue;
+    settings.emplace(line.substr(0, equals), UserSetting{line.substr(equals + 1), source});
+  }
+}
+
+std::optional<UserSetting> user_setting(const std::string& name, const Environment& env, const Inventory& inventory) {
+  if (const auto value = lookup(env, name)) return UserSetting{*value, "the environment"};
+  // NCCL copies the whole file into its environment, but too late for any other library to see it.
+  const auto in_file = name.starts_with("NCCL_") ? inventory.nccl_conf.find(name) : inventory.nccl_conf.end();
+  return in_file == inventory.nccl_conf.end() ? std::nullopt : std::optional(in_file->second);
+}
+
+}  // namespace gpulaunch

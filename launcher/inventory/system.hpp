@@ -1,0 +1,37 @@
+#pragma once
+
+#include "launcher/base/environment.hpp"
+#include "launcher/inventory/inventory.hpp"
+
+namespace gpulaunch {
+
+struct SystemQuery {
+  bool needs_python = false;
+  bool wants_packages = false;  // also asked for on a machine with a GPU, to find the NCCL that a job would load
+  std::string script;           // a file for Python, to look for
+  std::string program;          // or an executable
+};
+GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program)
+
+// Why the entrypoint cannot start on this node.
+struct EntrypointProblem {
+  int status = 0;
+  std::string message;
+};
+GPULAUNCH_JSON(EntrypointProblem, status, message)
+
+struct SystemDiscovery {
+  Inventory inventory;  // without the driver and the GPUs
+  std::optional<EntrypointProblem> entrypoint_problem;
+};
+GPULAUNCH_JSON(SystemDiscovery, inventory, entrypoint_problem)
+
+// For probes alone: it reads the user's files.
+SystemDiscovery discover_system(const SystemQuery& query, const Environment& env);
+
+// Adds what NCCL would read from the file. The first assignment of a name wins, in a file and across files.
+void parse_nccl_conf(std::string_view content, const std::string& source, std::map<std::string, UserSetting>& settings);
+// The user's value for a variable: the environment first, then nccl.conf.
+std::optional<UserSetting> user_setting(const std::string& name, const Environment& env, const Inventory& inventory);
+
+}  // namespace gpulaunch

@@ -1,0 +1,67 @@
+#include "launcher/plugin/protocol.hpp"
+
+#include <set>
+
+namespace gpulaunch {
+namespace {
+
+constexpr std::size_t max_text = 2000;
+constexpr std::size_t max_findings_in_reply = 100000;
+// The kernel refuses to start a program with a variable of 128 KiB.
+constexpr std::size_t max_variable_size = 64U << 10U;
+
+void require(bool condition, const std::string& problem) {
+  if (!condition) throw std::runtime_error(problem);
+}
+
+void shorten(std::string& value) {
+  if (value.size() > max_text) value = value.substr(0, max_text) + "...";
+}
+
+bool is_variable_name(const std::string& name) {
+  return !name.empty() && std::isdigit(static_cast<unsigned char>(name.front())) == 0 &&
+         std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+}
+
+void validate_change(Change& change) {
+  require(is_variable_name(change.name), text("'{}' is not a variable's name", change.name.substr(0, 80)));
+  require(!change.why.empty(), text("the change to {} has no `why`", change.name));
+  require(change.value.find('\0') == std::string::npos && change.value.size() <= max_variable_size,
+          text("the value for {} holds a NUL or is over 64 KiB", change.name));
+  require(change.action != ChangeAction::prepend || !change.value.empty(), "nothing to prepend to " + change.name);
+  shorten(change.why);
+}
+
+void validate_round(PluginRound& round, int nodes) {
+  std::set<int> seen;
+  for (auto& group : round.groups) {
+    require(group.tasks.empty() || group.tasks.size() == group.nodes.size(), "a group needs one task for each node");
+    group.results.clear();
+    for (const int node : group.nodes) {
+      require(node >= 0 && node < nodes, text("the round names node {}, and the job has {}", node, nodes));
+      require(seen.insert(node).second, text("node {} is in the round twice", node));
+    }
+  }
+  require(!seen.empty(), "the round has no nodes");
+}
+
+}  // namespace
+
+void validate_reply(Reply& reply, const std::string& plugin, const Request& request) {
+  require(reply.findings.size() <= max_findings_in_reply, "too many findings");
+  for (auto& finding : reply.findings) {
+    require(!finding.id.empty() && !finding.message.empty(), "a finding needs an `id` and a `message`");
+    if (!finding.id.starts_with(plugin + ".")) finding.id = plugin + "." + finding.id;
+    if (finding.node.empty() && request.hook != Hook::decide) finding.node = request.node.host;
+    finding.ignored = false;
+    for (auto* field : {&finding.id, &finding.message, &finding.fix, &finding.node}) shorten(*field);
+  }
+  for (auto& change : reply.changes) validate_change(change);
+  if (request.hook != Hook::decide) return;
+  shorten(reply.summary);
+  if (reply.round) validate_round(*reply.round, static_cast<int>(request.nodes.size()));
+  require(reply.node_plans.empty() || reply.node_plans.size() == request.nodes.size(),
+          "`node_plans` needs one entry for each node");
+}
+
+}  // namespace gpulaunch

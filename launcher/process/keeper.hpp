@@ -1,0 +1,50 @@
+// A node is two processes. The one that the user started is the keeper: it forks the agent, passes signals on to it,
+// and kills whatever the agent leaves behind. The agent, in a session of its own, does the same when the keeper dies,
+// so not even a SIGKILL to the keeper's whole process group leaves a worker running.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/process/signal_fd.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace gpulaunch {
+
+// The keeper sends an agent single bytes: a signal's number, or this.
+inline constexpr char sibling_agent_ended = 0;
+// What an agent writes back before it exits, to have the keeper replace itself with the command.
+std::string exec_request(const Command& command);
+
+class Keeper {
+ public:
+  explicit Keeper(const std::vector<int>& forwarded_signals);
+
+  // In the new agent, returns its link to the keeper; in the keeper, nothing.
+  std::optional<Fd> fork_agent();
+  // Until every agent has ended. Returns the launch's exit status.
+  int keep();
+
+ private:
+  struct Agent {
+    pid_t pid = 0;
+    Fd link;
+    std::string said;
+    std::optional<int> status;
+  };
+
+  void wait_for_events();
+  void tell_agents(char byte);
+  void reap();
+  static void read_link(Agent& agent);
+
+  SignalFd signals_;
+  std::vector<Agent> agents_;
+  // Children from before our exec, such as the `tee` of a shell's process substitution, are not the job's.
+  std::set<pid_t> spared_;
+  bool agent_was_killed_ = false;
+};
+
+}  // namespace gpulaunch

@@ -1,0 +1,73 @@
+#include "launcher/process/probe.hpp"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <thread>
+
+#include "launcher/base/signals.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// Releasing a GPU takes the driver a moment. Past this, the process is stuck in it.
+constexpr auto release_patience = 3s;
+
+}  // namespace
+
+JsonLines JsonLines::standard() {
+  Fd replies(checked(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "dup"));
+  ::dup2(STDERR_FILENO, STDOUT_FILENO);
+  return {STDIN_FILENO, std::move(replies)};
+}
+
+void JsonLines::send(const Json& value) { write_all(output_.get(), dump_json(value) + '\n'); }
+
+std::optional<Json> JsonLines::receive(Instant deadline) {
+  const auto line = reader_.next(deadline);
+  if (!line) return std::nullopt;
+  return std::optional<Json>(std::in_place, parse_json(*line));
+}
+
+Subprobe::Subprobe(const std::function<void(JsonLines&)>& work) {
+  auto [ours, theirs] = make_socket_pair();
+  const pid_t parent = ::getpid();
+  pid_ = checked(::fork(), "cannot start a probe");
+  if (pid_ != 0) {
+    lines_ = std::make_unique<JsonLines>(std::move(ours));
+    return;
+  }
+  die_with(parent);
+  ours.reset();
+  JsonLines lines(std::move(theirs));
+  try {
+    work(lines);
+  } catch (const std::exception& error) {
+    write_all(STDERR_FILENO, text("{}\n", error.what()));
+    ::_exit(exit_status::internal_error);
+  }
+  // Not exit: the driver's own clean-up is slow, and can hang.
+  ::_exit(0);
+}
+
+void Subprobe::kill() const {
+  if (pid_ != 0) ::kill(pid_, SIGKILL);
+}
+
+std::string Subprobe::end() {
+  if (pid_ == 0) return "has ended";
+  kill();
+  const pid_t pid = std::exchange(pid_, 0);
+  const auto deadline = Clock::now() + release_patience;
+  int status = 0;
+  while (::waitpid(pid, &status, WNOHANG) == 0) {
+    if (Clock::now() >= deadline) return text("is stuck as pid {}", pid);
+    std::this_thread::sleep_for(1ms);
+  }
+  return ExitStatus::from_wait(status).describe();
+}
+
+}  // namespace gpulaunch

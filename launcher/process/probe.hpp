@@ -1,0 +1,56 @@
+// A probe is this program run again, for work that may hang or crash: vendor libraries and the user's files.
+// It reads one line of JSON on stdin and prints one in reply.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/base/json.hpp"
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch {
+
+inline constexpr std::string_view probe_argument = "--internal-probe";
+
+inline Strings probe_command(const std::string& name) { return {"/proc/self/exe", std::string(probe_argument), name}; }
+
+// Lines of JSON over descriptors, blocking.
+class JsonLines {
+ public:
+  JsonLines(int input, Fd output) : reader_(input), output_(std::move(output)) {}
+  explicit JsonLines(Fd socket) : reader_(socket.get()), output_(std::move(socket)) {}
+  // A probe's stdin and stdout. Whatever a library prints goes to stderr from then on.
+  static JsonLines standard();
+
+  void send(const Json& value);
+  // Nothing when the other side has gone, or at the deadline.
+  std::optional<Json> receive(Instant deadline = never);
+  [[nodiscard]] int descriptor() const { return output_.get(); }
+
+ private:
+  LineReader reader_;
+  Fd output_;
+};
+
+// A forked copy of a probe, for work that needs a process of its own: each GPU, or each driver library to try.
+// The probe must have no threads and no driver loaded yet. Destroying this kills the copy and waits a moment for it.
+class Subprobe {
+ public:
+  explicit Subprobe(const std::function<void(JsonLines&)>& work);
+  Subprobe(const Subprobe&) = delete;
+  Subprobe& operator=(const Subprobe&) = delete;
+  ~Subprobe() { end(); }
+
+  JsonLines& lines() { return *lines_; }
+  void kill() const;
+  // Kills it if need be, and says how it ended.
+  std::string end();
+
+ private:
+  pid_t pid_ = 0;
+  std::unique_ptr<JsonLines> lines_;
+};
+
+}  // namespace gpulaunch

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "launcher/base/fd.hpp"
+
+namespace gpulaunch {
+
+// Blocks the signals in this thread and in those that it starts later, and delivers them through a descriptor.
+class SignalFd {
+ public:
+  explicit SignalFd(const std::vector<int>& signals);
+  [[nodiscard]] int get() const { return fd_.get(); }
+  // Never waits.
+  [[nodiscard]] std::optional<int> next() const;
+
+ private:
+  Fd fd_;
+};
+
+void block_signals(const std::vector<int>& signals);
+
+}  // namespace gpulaunch

@@ -1,0 +1,127 @@
+#include "launcher/process/spawn.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <csignal>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/base/status.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// The same number on every architecture, and newer than the oldest headers that we build with.
+constexpr long close_range_call = 436;
+
+const rlimit& original_descriptor_limit() {
+  static const rlimit limit = [] {
+    rlimit found{};
+    ::getrlimit(RLIMIT_NOFILE, &found);
+    return found;
+  }();
+  return limit;
+}
+
+std::vector<char*> c_strings(Strings& strings) {
+  std::vector<char*> pointers;
+  for (auto& entry : strings) pointers.push_back(entry.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Everything is allocated before the fork: afterwards, another thread's locks may never be released.
+class PreparedExec {
+ public:
+  explicit PreparedExec(const Command& command)
+      : command_(command),
+        arguments_(command.argv),
+        entries_(environment_entries(command.env)),
+        argv_(c_strings(arguments_)),
+        envp_(c_strings(entries_)),
+        complaint_(text("gpulaunch: cannot run {}: ", command.argv.at(0))),
+        limit_(original_descriptor_limit()) {
+    CPU_ZERO(&cpus_);
+    for (const int cpu : command.cpus) CPU_SET(cpu, &cpus_);
+  }
+
+  static void close_other_descriptors() {
+    if (::syscall(close_range_call, 3U, UINT_MAX, 0U) == 0) return;
+    // Before Linux 5.9. Descriptors are handed out lowest first, so a long gap marks the end.
+    for (int fd = 3, gap = 0; gap < 4096; ++fd) gap = ::close(fd) == 0 ? 0 : gap + 1;
+  }
+
+  void take_descriptors() const {
+    if (command_.input >= 0) ::dup2(command_.input, STDIN_FILENO);
+    if (command_.output >= 0) ::dup2(command_.output, STDOUT_FILENO);
+    if (command_.errors >= 0) ::dup2(command_.errors, STDERR_FILENO);
+  }
+
+  [[noreturn]] void run() {
+    if (!command_.cpus.empty()) ::sched_setaffinity(0, sizeof cpus_, &cpus_);
+    ::setrlimit(RLIMIT_NOFILE, &limit_);
+    sigset_t none;
+    ::sigemptyset(&none);
+    ::sigprocmask(SIG_SETMASK, &none, nullptr);
+    environ = envp_.data();
+    ::execvp(argv_.front(), argv_.data());
+    const bool missing = errno == ENOENT || errno == ENOTDIR;
+    write_all(STDERR_FILENO, complaint_);
+    write_all(STDERR_FILENO, missing ? "it, or its interpreter, was not found\n" : "it is not executable\n");
+    ::_exit(missing ? exit_status::not_found : exit_status::not_executable);
+  }
+
+ private:
+  const Command& command_;
+  Strings arguments_;
+  Strings entries_;
+  std::vector<char*> argv_;
+  std::vector<char*> envp_;
+  std::string complaint_;
+  rlimit limit_;
+  cpu_set_t cpus_{};
+};
+
+}  // namespace
+
+pid_t spawn(const Command& command) {
+  PreparedExec prepared(command);
+  const pid_t parent = ::getpid();
+  const pid_t child = checked(::fork(), "cannot start " + command.argv.front());
+  if (child != 0) return child;
+  die_with(parent);
+  ::setsid();
+  prepared.take_descriptors();
+  PreparedExec::close_other_descriptors();
+  prepared.run();
+}
+
+void exec(const Command& command) { PreparedExec(command).run(); }
+
+void signal_group(pid_t leader, int signal) {
+  // A child that has not yet reached its setsid has no group.
+  if (::kill(-leader, signal) != 0 && ::getpgid(leader) == ::getpgrp()) ::kill(leader, signal);
+}
+
+void die_with(pid_t parent) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != parent) ::_exit(exit_status::from_signal(SIGKILL));
+}
+
+void raise_descriptor_limit() {
+  const rlimit raised{original_descriptor_limit().rlim_max, original_descriptor_limit().rlim_max};
+  ::setrlimit(RLIMIT_NOFILE, &raised);
+}
+
+void reserve_standard_descriptors() {
+  Fd placeholder(::open("/dev/null", O_RDWR));
+  while (placeholder && placeholder.get() <= STDERR_FILENO) placeholder = Fd(::dup(placeholder.release()));
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,76 @@
+#include "launcher/process/tree.hpp"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <map>
+#include <thread>
+
+#include "launcher/base/files.hpp"
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// "PID (NAME) STATE PARENT GROUP ...", where the name may hold anything.
+std::optional<ProcessEntry> read_process(const std::string& directory) {
+  const auto pid = parse_integer(directory);
+  const auto stat = pid ? read_attribute("/proc/" + directory + "/stat") : "";
+  const auto open = stat.find('(');
+  const auto close = stat.rfind(')');
+  if (!pid || open == std::string::npos || close == std::string::npos) return std::nullopt;
+  const auto fields = split_list(std::string_view(stat).substr(close + 1, 40), ' ');
+  if (fields.size() < 3) return std::nullopt;
+  return ProcessEntry{static_cast<pid_t>(*pid), static_cast<pid_t>(parse_integer(fields[1]).value_or(0)),
+                      static_cast<pid_t>(parse_integer(fields[2]).value_or(0)),
+                      stat.substr(open + 1, close - open - 1)};
+}
+
+}  // namespace
+
+void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+bool has_children() {
+  siginfo_t info{};
+  return ::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared) {
+  // A /proc from another pid namespace would name other people's processes.
+  if (!has_children() || real_path("/proc/self").filename() != std::to_string(::getpid())) return {};
+  std::multimap<pid_t, ProcessEntry> by_parent;
+  for (const auto& directory : list_directory("/proc")) {
+    if (auto process = read_process(directory); process && !spared.contains(process->pid)) {
+      by_parent.emplace(process->parent, std::move(*process));
+    }
+  }
+  std::vector<ProcessEntry> found;
+  for (std::size_t next = 0; next <= found.size(); ++next) {
+    const pid_t parent = next == 0 ? ::getpid() : found[next - 1].pid;
+    while (auto child = by_parent.extract(parent)) found.push_back(std::move(child.mapped()));
+  }
+  return found;
+}
+
+std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared, Duration patience) {
+  const auto deadline = Clock::now() + patience;
+  // A process can fork between the listing and the kill, so go on until a listing is empty.
+  for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 50ms)) {
+    auto left = descendants(spared);
+    for (const auto& process : left) ::kill(process.pid, SIGKILL);
+    if (left.empty() || Clock::now() >= deadline) return left;
+    std::this_thread::sleep_for(pause);
+    for (const auto& process : left) ::waitpid(process.pid, nullptr, WNOHANG);
+  }
+}
+
+std::string describe_unkillable(const std::vector<ProcessEntry>& processes) {
+  const auto names =
+      collect(processes, [](const auto& process) { return text("pid {} ({})", process.pid, process.name); });
+  return text("{} outlasted SIGKILL on {}, and may be stuck in a driver or a file system; giving up on it",
+              abbreviate(names), host_name());
+}
+
+}  // namespace gpulaunch

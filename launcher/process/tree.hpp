@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/base/time.hpp"
+
+namespace gpulaunch {
+
+// How long a process gets to die of SIGKILL. One that is stuck in a driver never does.
+inline constexpr auto kill_patience = 5s;
+
+struct ProcessEntry {
+  pid_t pid = 0;
+  pid_t parent = 0;
+  pid_t group = 0;
+  std::string name;
+};
+
+// Orphans then become our children instead of init's, so nothing that we start can leave our tree.
+void become_subreaper();
+// Counts children that have exited and are not yet reaped.
+bool has_children();
+// Every descendant of this process, but for the spared ones and theirs.
+std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared = {});
+// Kills and reaps descendants until none is left. Blocks, and returns those that outlast the patience.
+std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared = {}, Duration patience = kill_patience);
+std::string describe_unkillable(const std::vector<ProcessEntry>& processes);
+
+}  // namespace gpulaunch

@@ -1,0 +1,130 @@
+#include "launcher/rendezvous/roster.hpp"
+
+#include <algorithm>
+
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch {
+namespace {
+
+std::string node_range(const message::Terms& terms) {
+  return terms.min_nodes == terms.max_nodes ? std::to_string(terms.min_nodes)
+                                            : text("{}:{}", terms.min_nodes, terms.max_nodes);
+}
+
+}  // namespace
+
+std::optional<std::string> Roster::objection(const message::Join& join) const {
+  const auto& theirs = join.terms;
+  if (theirs.run_id != terms_.run_id) {
+    return text(
+        "another job is using this endpoint: its run id is '{}' and this node's is '{}'. Give every node the "
+        "same --rdzv-id, or use another port",
+        terms_.run_id, theirs.run_id);
+  }
+  if (theirs.command != terms_.command) {
+    return text("the other nodes were started for '{}' and this one for '{}'", terms_.command, theirs.command);
+  }
+  if (theirs.min_nodes != terms_.min_nodes || theirs.max_nodes != terms_.max_nodes) {
+    return text("the job's node count is {} and this node's is {}. Give every node the same --nnodes",
+                node_range(terms_), node_range(theirs));
+  }
+  if (join.workers < 1 || join.workers > max_workers_on_node) {
+    return text("a node has 1 to {} workers, not {}", max_workers_on_node, join.workers);
+  }
+  if (!join.node_rank) return std::nullopt;
+  if (*join.node_rank < 0 || *join.node_rank >= terms_.max_nodes) {
+    return text("node rank {} is outside 0 to {}", *join.node_rank, terms_.max_nodes - 1);
+  }
+  const auto taken = asked_ranks_.find(*join.node_rank);
+  const bool held_for_server = join.node_rank == terms_.server_rank && !join.hosts_server;
+  if (join.rank_may_repeat || (taken == asked_ranks_.end() && !held_for_server)) return std::nullopt;
+  return text("duplicate node rank: {} is already taken by {}. Give each node its own --node-rank", *join.node_rank,
+              held_for_server ? terms_.server_host : members_.at(taken->second).host);
+}
+
+void Roster::add(MemberId id, message::Join join) {
+  if (join.node_rank) asked_ranks_.emplace(*join.node_rank, id);
+  members_.emplace(id, std::move(join));
+}
+
+void Roster::remove(MemberId id) {
+  const auto member = members_.extract(id);
+  if (member.empty()) return;
+  if (const auto rank = member.mapped().node_rank) {
+    const auto [first, last] = asked_ranks_.equal_range(*rank);
+    asked_ranks_.erase(std::find_if(first, last, [&](const auto& asked) { return asked.second == id; }));
+  }
+}
+
+std::vector<MemberId> Roster::rank_order() const {
+  std::map<int, MemberId> placed;
+  std::vector<MemberId> free;
+  for (const auto& [id, join] : members_) {
+    const auto asked = join.node_rank ? asked_ranks_.find(*join.node_rank) : asked_ranks_.end();
+    const bool alone = asked != asked_ranks_.end() &&
+                       (std::next(asked) == asked_ranks_.end() || std::next(asked)->first != asked->first);
+    if (alone) {
+      placed.emplace(asked->first, id);
+    } else {
+      free.push_back(id);
+    }
+  }
+  std::ranges::stable_sort(free, [&](MemberId left, MemberId right) {
+    const auto& a = members_.at(left);
+    const auto& b = members_.at(right);
+    return a.hosts_server != b.hosts_server ? a.hosts_server : natural_less(a.host, b.host);
+  });
+
+  // A job below its maximum size may have holes among the asked ranks; they close up.
+  std::vector<MemberId> order;
+  auto next_free = free.begin();
+  for (const auto& [rank, id] : placed) {
+    while (std::ssize(order) < rank && next_free != free.end()) order.push_back(*next_free++);
+    order.push_back(id);
+  }
+  order.insert(order.end(), next_free, free.end());
+  return order;
+}
+
+std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order) const {
+  std::vector<message::Assigned> places;
+  std::map<std::string, int> role_sizes;
+  int world_size = 0;
+  for (const auto id : order) {
+    const auto& join = members_.at(id);
+    places.push_back({.node_rank = static_cast<int>(places.size()),
+                      .nodes = static_cast<int>(order.size()),
+                      .first_rank = world_size,
+                      .first_role_rank = role_sizes[join.role],
+                      .run_id = terms_.run_id,
+                      .server_host = terms_.server_host,
+                      .max_restarts = terms_.max_restarts});
+    world_size += join.workers;
+    role_sizes[join.role] += join.workers;
+  }
+  for (auto& place : places) {
+    place.world_size = world_size;
+    place.role_world_size = role_sizes[members_.at(order[place.node_rank]).role];
+  }
+  return places;
+}
+
+std::string Roster::attendance() const {
+  Strings here;
+  for (const auto id : rank_order()) {
+    const auto& join = members_.at(id);
+    here.push_back(join.node_rank ? text("{} (node rank {})", join.host, *join.node_rank) : join.host);
+  }
+  Strings missing;
+  for (int rank = 0; rank < terms_.max_nodes; ++rank) {
+    if (!asked_ranks_.contains(rank)) missing.push_back(std::to_string(rank));
+  }
+  const int absent = terms_.max_nodes - size();
+  const bool ranks_are_known = size() > 0 && std::ssize(missing) == absent;
+  return text(
+      "{} of {} nodes are here: {}. Missing: {}", size(), node_range(terms_), abbreviate(here),
+      ranks_are_known ? text("node rank{} {}", absent == 1 ? "" : "s", abbreviate(missing)) : counted(absent, "node"));
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,43 @@
+#include "launcher/report/json_report.hpp"
+
+#include "launcher/report/text_report.hpp"
+
+namespace gpulaunch {
+
+Json json_report(const LaunchOutcome& outcome) {
+  Json report{{"version", 1},
+              {"gpulaunch", GPULAUNCH_VERSION},
+              {"node", {{"host", outcome.host}, {"workers", outcome.workers}, {"rank", nullptr}}},
+              {"job", nullptr},
+              {"env", outcome.variables},
+              {"findings", outcome.findings},
+              {"checks", outcome.summaries},
+              {"inventory", outcome.inventory},
+              {"status", nullptr},
+              {"reason", nullptr},
+              {"failure", nullptr}};
+  if (const auto& place = outcome.place) {
+    report["node"]["rank"] = place->node_rank;
+    report["job"] = {{"id", place->run_id}, {"nodes", place->nodes}, {"world_size", place->world_size}};
+  }
+  if (const auto& ending = outcome.ending) {
+    report["status"] = ending->status;
+    report["reason"] = ending->reason;
+    report["failure"] = ending->failure;
+  }
+  return report;
+}
+
+Json torchelastic_error(const LaunchOutcome& outcome, std::time_t now) {
+  const auto ending = outcome.ending.value_or(message::End());
+  const auto failure = ending.failure.value_or(Failure());
+  auto lines = describe_ending(ending);
+  for (const auto& line : describe_findings(outcome.findings, outcome)) lines.push_back(line.words);
+  const auto headline = lines.empty() ? "" : lines.front();
+  return {{"message",
+           {{"message", failure.exception.empty() ? headline : failure.exception},
+            {"errorCode", failure.signal != 0 ? -failure.signal : ending.status},
+            {"extraInfo", {{"py_callstack", failure.output}, {"timestamp", std::to_string(now)}}}}}};
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,145 @@
+#include "launcher/report/text_report.hpp"
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+namespace {
+
+struct Shared {
+  const Finding* finding;
+  Strings nodes;
+};
+
+std::vector<Shared> merge_by_node(const Findings& findings) {
+  std::vector<Shared> merged;
+  for (const auto& finding : findings) {
+    auto* same = find_by(
+        merged,
+        [&](const Shared& other) {
+          return other.finding->id == finding.id && other.finding->message == finding.message &&
+                 other.finding->ignored == finding.ignored;
+        },
+        true);
+    if (same == nullptr) same = &merged.emplace_back(Shared{&finding});
+    if (!finding.node.empty()) add_once(same->nodes, finding.node);
+  }
+  return merged;
+}
+
+Strings describe_hardware(const Inventory& inventory) {
+  Strings lines;
+  for (const auto& gpu : inventory.gpus) {
+    lines.push_back(text("GPU {}: {}, {} GiB, sm_{}{}, {}", gpu.selector, gpu.name,
+                         (gpu.memory_bytes + (1U << 29U)) >> 30U, gpu.compute_major, gpu.compute_minor, gpu.uuid));
+  }
+  for (const auto& nic : inventory.nics) {
+    if (nic.loopback || nic.addresses.empty()) continue;
+    lines.push_back(text(
+        "NIC {}: {}/{}, MTU {}{}{}", nic.name, nic.addresses.front().address, nic.addresses.front().prefix, nic.mtu,
+        nic.speed_mbps > 0 ? text(", {:g} Gb/s", nic.speed_mbps / 1000.0) : "", nic.running ? "" : ", no carrier"));
+  }
+  for (const auto& port : inventory.rdma_ports) {
+    lines.push_back(text("RDMA {}: {}, {:g} Gb/s, {}{}", port.name(), port.link_layer, port.rate_gbps,
+                         port.active ? "active" : "down",
+                         port.unusable.empty() ? "" : text(", unusable ({})", port.unusable)));
+  }
+  if (const auto& python = inventory.python; !python.executable.empty()) {
+    lines.push_back(text("Python: {} ({}), {}", python.executable, python.chosen_by,
+                         python.torch ? "torch " + python.torch->version : "no torch"));
+  }
+  return lines;
+}
+
+std::string section(const std::string& title, const Strings& lines) {
+  std::string out = lines.empty() ? "" : printable(title) + '\n';
+  for (const auto& line : lines) out += text("  {}\n", printable(line));
+  return out;
+}
+
+}  // namespace
+
+std::string describe_job(const LaunchOutcome& outcome, bool with_python) {
+  const auto place = outcome.place.value_or(message::Assigned());
+  const auto& python = outcome.inventory.python.executable;
+  return text("{} on {}{}", counted(place.world_size, "worker"), counted(place.nodes, "node"),
+              with_python && !python.empty() ? ", under " + python : "");
+}
+
+Strings describe_checks(const LaunchOutcome& outcome) {
+  Strings lines;
+  for (const auto& check : outcome.summaries) {
+    if (!check.summary.empty()) lines.push_back(text("{}: {}", check.plugin, check.summary));
+  }
+  return lines;
+}
+
+Strings describe_variables(const LaunchOutcome& outcome) {
+  return collect(outcome.variables, [](const auto& variable) {
+    const auto& [name, entry] = variable;
+    return text("{}{}  ({})", name, entry.value ? "=" + *entry.value : " is unset", entry.why);
+  });
+}
+
+std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchOutcome& outcome) {
+  const FindingPolicy policy{.strict = outcome.strict};
+  const int nodes_in_job = outcome.place ? outcome.place->nodes : 1;
+  std::vector<ReportLine> lines;
+  for (const auto& [finding, nodes] : merge_by_node(findings)) {
+    const bool important = finding->severity <= Severity::warning && !finding->ignored;
+    auto where = nodes.empty() ? "" : " on " + abbreviate(nodes, 4);
+    if (std::ssize(nodes) == nodes_in_job && !important) where.clear();
+    lines.push_back({important, text("{}{}{}: {} [{}]", finding->ignored ? "ignored " : "", name_of(finding->severity),
+                                     where, finding->message, finding->id)});
+    if (!finding->fix.empty() && !finding->ignored) lines.push_back({important, "  fix: " + finding->fix});
+    if (policy.is_fatal(*finding)) lines.push_back({true, "  to launch anyway: --ignore " + finding->id});
+  }
+  return lines;
+}
+
+Strings describe_failure(const Failure& failure) {
+  if (failure.kind == FailureKind::lost_node)
+    return {text("the job lost the node {}: {}", failure.host, failure.detail)};
+  const auto worker =
+      text("rank {} on {} (local rank {}, pid {})", failure.rank, failure.host, failure.local_rank, failure.pid);
+  Strings lines{
+      failure.kind == FailureKind::communication
+          ? text("the job failed, and the cause is unknown: every worker that failed had lost contact with a peer. "
+                 "The first was {}, which {}",
+                 worker, failure.detail)
+          : text("the job failed: {} {}", worker, failure.detail)};
+  for (const auto& line : split(failure.output, '\n')) lines.push_back("  | " + line);
+  if (!failure.error_file.empty()) lines.push_back("  error file: " + failure.error_file);
+  return lines;
+}
+
+Strings describe_ending(const message::End& ending) {
+  if (ending.failure) return describe_failure(*ending.failure);
+  return ending.reason.empty() ? Strings() : Strings{ending.reason};
+}
+
+std::string doctor_report(const LaunchOutcome& outcome) {
+  const auto count = [&](Severity severity) {
+    return std::ranges::count(outcome.findings, severity, &Finding::severity);
+  };
+  const bool passed = outcome.ending && outcome.ending->status == 0;
+  return section("This node, " + outcome.host, describe_hardware(outcome.inventory)) +
+         section("Variables", describe_variables(outcome)) + section("Checks", describe_checks(outcome)) +
+         section("Findings", collect(describe_findings(outcome.findings, outcome), &ReportLine::words)) +
+         text("{}: {}; {}, {}\n", passed ? "Ready" : "Not ready", describe_job(outcome, false),
+              counted(count(Severity::error), "error"), counted(count(Severity::warning), "warning"));
+}
+
+std::string shell_script(const LaunchOutcome& outcome) {
+  std::string script;
+  for (const auto& [name, entry] : outcome.variables) {
+    if (entry.by == "user") {
+      script += text("# {}\n", printable(text("{}={} is {}", name, entry.value.value_or(""), entry.why)));
+    } else {
+      script += text("# {}\n{}\n", printable(entry.why),
+                     entry.value ? text("export {}={}", name, shell_quote(*entry.value)) : "unset " + name);
+    }
+  }
+  return script;
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,138 @@
+#include "plugins/health/collective.hpp"
+
+#include <poll.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <list>
+
+#include "launcher/base/files.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/process/probe.hpp"
+
+namespace gpulaunch::health {
+namespace {
+
+using kernels::RankResult;
+using kernels::RankStatus;
+
+// Once a rank has failed, the others here get this long to report an error of their own.
+constexpr auto after_a_failure = 1s;
+
+std::string path_of(const Fd& file) { return text("/proc/self/fd/{}", file.get()); }
+
+void be_rank(const kernels::RankTask& task, const Fd& log, JsonLines& parent) {
+  // The only differences from the workers' environment. They change what NCCL says, not what it does.
+  ::setenv("NCCL_DEBUG", "INFO", 1);
+  ::setenv("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV,NET,P2P,SHM", 1);
+  ::setenv("NCCL_DEBUG_FILE", path_of(log).c_str(), 1);
+  const auto result = kernels::run_rank(task, [&](const std::string& own_id) {
+    parent.send({{"ready", own_id}});
+    const auto id = parent.receive().value_or(Json());
+    return id.is_string() ? std::optional(id.get<std::string>()) : std::nullopt;
+  });
+  parent.send(result);
+  // Leaving now could cut a connection that a slower rank is still reading. The parent ends us.
+  parent.receive();
+}
+
+class LocalRanks {
+ public:
+  LocalRanks(const CollectiveTask& task, Instant deadline) : deadline_(deadline) {
+    for (int gpu = 0; gpu < task.gpus; ++gpu) {
+      ranks_.emplace_back(
+          kernels::RankTask{task.nccl, gpu, task.first_rank + gpu, task.ranks, task.bytes, task.passes});
+    }
+  }
+  LocalRanks(const LocalRanks&) = delete;
+  LocalRanks& operator=(const LocalRanks&) = delete;
+  // All at once, since each takes a moment to let go of its GPU.
+  ~LocalRanks() {
+    for (const auto& rank : ranks_) rank.process.kill();
+  }
+
+  // The first local rank's NCCL id, or nothing when any rank did not get ready.
+  std::optional<std::string> wait_until_ready() {
+    listen_while([](const Rank& rank) { return !rank.id; });
+    return std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.id.has_value(); }) ? ranks_.front().id
+                                                                                             : std::nullopt;
+  }
+
+  void run(const Json& id) {
+    for (auto& rank : ranks_) rank.process.lines().send(id);
+    listen_while([](const Rank& /*rank*/) { return true; });
+  }
+
+  [[nodiscard]] CollectiveResult results(bool collective_ran) const {
+    CollectiveResult all;
+    for (const auto& rank : ranks_) {
+      const bool held_up = failed_ || (rank.id && !collective_ran);
+      const RankResult unfinished{held_up ? RankStatus::abandoned : RankStatus::timed_out, rank.number,
+                                  rank.id ? "in the collective" : "while starting CUDA"};
+      all.ranks.push_back(rank.result.value_or(unfinished));
+      read_nccl_log(read_file(path_of(rank.log)).value_or(""), all.choices);
+    }
+    return all;
+  }
+
+  [[nodiscard]] bool failed() const { return failed_; }
+
+ private:
+  struct Rank {
+    explicit Rank(const kernels::RankTask& task)
+        : number(task.rank),
+          log(checked(::memfd_create("nccl-log", MFD_CLOEXEC), "memfd_create")),
+          process([&](JsonLines& parent) { be_rank(task, log, parent); }) {}
+
+    int number;
+    Fd log;
+    Subprobe process;
+    std::optional<std::string> id;
+    std::optional<RankResult> result;
+  };
+
+  void listen_while(bool (*is_awaited)(const Rank&)) {
+    while (true) {
+      std::vector<Rank*> awaited;
+      for (auto& rank : ranks_) {
+        if (!rank.result && is_awaited(rank)) awaited.push_back(&rank);
+      }
+      auto watched = collect(awaited, [](Rank* rank) { return pollfd{rank->process.lines().descriptor(), POLLIN, 0}; });
+      if (awaited.empty() || ::poll(watched.data(), watched.size(), poll_timeout(deadline_)) <= 0) return;
+      for (std::size_t i = 0; i < awaited.size(); ++i) {
+        if (watched[i].revents != 0) hear(*awaited[i]);
+      }
+    }
+  }
+
+  void hear(Rank& rank) {
+    const auto said = rank.process.lines().receive(deadline_);
+    if (said && said->contains("ready")) {
+      rank.id = said->at("ready").get<std::string>();
+      return;
+    }
+    const auto result =
+        said ? said->get<RankResult>() : RankResult{RankStatus::failed, rank.number, "the probe " + rank.process.end()};
+    rank.result = result;
+    if (result.status == RankStatus::ok || result.status == RankStatus::wrong_values) return;
+    failed_ = true;
+    deadline_ = std::min(deadline_, Clock::now() + after_a_failure);
+  }
+
+  std::list<Rank> ranks_;
+  Instant deadline_;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+Reply run_collective(const CollectiveTask& task, const Request& request, const Exchange& exchange) {
+  LocalRanks ranks(task, Clock::now() + from_seconds(request.timeout));
+  // A node that makes no offer calls the collective off for its whole group, so nobody waits for it.
+  const auto own_id = ranks.wait_until_ready();
+  const auto exchanged = own_id ? exchange(*own_id) : Exchanged();
+  if (exchanged.complete) ranks.run(exchanged.first);
+  return {.result = ranks.results(exchanged.complete), .halt = ranks.failed()};
+}
+
+}  // namespace gpulaunch::health

@@ -1,0 +1,43 @@
+#include "plugins/health/nccl_log.hpp"
+
+#include <optional>
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch::health {
+namespace {
+
+std::optional<std::string_view> after(std::string_view line, std::string_view marker) {
+  const auto at = line.find(marker);
+  return at == std::string_view::npos ? std::nullopt : std::optional(trim(line.substr(at + marker.size())));
+}
+
+// "NET/IB/0/GDRDMA", "P2P/CUMEM/read", "direct shared memory"
+std::string transport_of(std::string_view via) {
+  const auto parts = split(via, '/');
+  if (parts.size() >= 2 && parts.front() == "NET")
+    return text("NET/{}{}", parts[1], contains(via, "/GDRDMA") ? "/GDRDMA" : "");
+  return parts.empty() || contains(via, "shared memory") ? "SHM" : parts.front();
+}
+
+}  // namespace
+
+void read_nccl_log(std::string_view log, NcclChoices& choices) {
+  for (const auto& line : split(log, '\n')) {
+    if (const auto warning = after(line, "NCCL WARN "); warning && choices.first_warning.empty()) {
+      choices.first_warning = warning->substr(0, 300);
+    }
+    const auto info = after(line, "NCCL INFO ").value_or("");
+    if (const auto network = after(info, "Using network ")) choices.network = *network;
+    if (const auto via = after(info, " via "); via && (info.starts_with("Channel ") || info.starts_with("Ring "))) {
+      add_once(choices.transports, transport_of(*via));
+    }
+    // [0]eth0:10.0.0.1<0> [1]net1:10.1.0.1<0>
+    for (const auto& entry : split_list(after(info, "NET/Socket : Using ").value_or(""), ' ')) {
+      const auto name = after(entry, "]").value_or("");
+      if (!name.empty()) add_once(choices.socket_interfaces, std::string(name.substr(0, name.find(':'))));
+    }
+  }
+}
+
+}  // namespace gpulaunch::health

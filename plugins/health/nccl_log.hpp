@@ -1,0 +1,23 @@
+// NCCL has no call that says which transport it chose, so we read its log.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "launcher/base/json.hpp"
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch::health {
+
+struct NcclChoices {
+  std::string network;  // named even when no connection uses it
+  Strings transports;   // of real connections: "P2P", "SHM", "NET/Socket", "NET/IB/GDRDMA"
+  Strings socket_interfaces;
+  std::string first_warning;
+};
+GPULAUNCH_JSON(NcclChoices, network, transports, socket_interfaces, first_warning)
+
+// Adds to what other ranks' logs have shown.
+void read_nccl_log(std::string_view log, NcclChoices& choices);
+
+}  // namespace gpulaunch::health

@@ -1,0 +1,188 @@
+#include "plugins/network/choice.hpp"
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch::network {
+namespace {
+
+using tcp_ring::describe_rate;
+using Trials = std::vector<const Trial*>;
+
+// Above this, one TCP stream measures the processor and not the link.
+constexpr double one_stream_ceiling = 5e9;
+
+bool is_twice_as_fast(const Trial& fast, const Trial& slow) {
+  const bool beyond_measure = std::min(fast.bits_per_second(), slow.bits_per_second()) >= one_stream_ceiling;
+  const double baseline = beyond_measure ? slow.candidate.advertised_bits_per_second() : slow.bits_per_second();
+  return baseline > 0 &&
+         (beyond_measure ? fast.candidate.advertised_bits_per_second() : fast.bits_per_second()) >= 2 * baseline;
+}
+
+// Traffic for an address can leave by another interface, as it does for a container bridge behind an overlay.
+bool is_direct(const Trial& trial) {
+  for (std::size_t host = 0; host < trial.links.size(); ++host) {
+    const auto& addresses = trial.candidate.attachments[host].nic.addresses;
+    if (find_by(addresses, &InterfaceAddress::address, trial.links[host].source) == nullptr) return false;
+  }
+  return true;
+}
+
+bool is_tunnel(const Trial& trial) { return trial.candidate.attachments.front().nic.tunnel; }
+
+// Among the interfaces that NCCL would take, on every host or on every host where the user chose them.
+bool nccl_would_use(const std::vector<Host>& hosts, const Trial& trial, bool only_where_chosen = false) {
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    const auto& facts = hosts[host].facts;
+    if (only_where_chosen && !facts.user_chose) continue;
+    if (!has(facts.nccl_interfaces, trial.candidate.attachments[host].nic.name)) return false;
+  }
+  return true;
+}
+
+// Keeps those that pass, unless none does.
+template <class Test>
+bool prefer(Trials& trials, Test test) {
+  const bool any = std::ranges::any_of(trials, [&](const Trial* trial) { return test(*trial); });
+  if (any) std::erase_if(trials, [&](const Trial* trial) { return !test(*trial); });
+  return any;
+}
+
+const Trial& fastest(const Trials& trials) {
+  const auto* best = trials.front();
+  for (const auto* trial : trials) {
+    if (is_twice_as_fast(*trial, *best) ||
+        (trial->bits_per_second() > best->bits_per_second() && !is_twice_as_fast(*best, *trial))) {
+      best = trial;
+    }
+  }
+  return *best;
+}
+
+bool shares_an_interface(const Trial& a, const Trial& b) {
+  for (std::size_t host = 0; host < a.candidate.attachments.size(); ++host) {
+    if (a.candidate.attachments[host].nic.name == b.candidate.attachments[host].nic.name) return true;
+  }
+  return false;
+}
+
+std::string describe_dead_links(const std::vector<Host>& hosts, const Trial& trial) {
+  Strings dead;
+  for (std::size_t host = 0; host < trial.links.size(); ++host) {
+    const auto& link = trial.links[host];
+    if (link.works()) continue;
+    dead.push_back(text("{} to {} at {} ({})", hosts[host].name, hosts[(host + 1) % hosts.size()].name, link.target,
+                        link.error.empty() ? "the data arrived damaged" : link.error));
+  }
+  return abbreviate(dead, 3);
+}
+
+std::string describe(const Trial& trial) {
+  if (!trial.works()) return trial.candidate.label() + " does not reach every node";
+  if (trial.links.empty() && trial.bits_per_second() == 0) return trial.candidate.label();
+  return text("{} {} {}", trial.candidate.label(), trial.links.empty() ? "advertises" : "measured",
+              describe_rate(trial.bits_per_second()));
+}
+
+std::string explain(const std::vector<Trial>& trials, const Trials& chosen) {
+  Strings others;
+  for (const auto& trial : trials) {
+    if (!has(chosen, &trial)) others.push_back(describe(trial));
+  }
+  const auto used = abbreviate(collect(chosen, [](const Trial* trial) { return describe(*trial); }), 4);
+  return others.empty() ? used : text("{}; not used: {}", used, abbreviate(others, 4));
+}
+
+// A network that works for some nodes is meant to work for all. If it would have been the faster, that is a fault.
+Findings find_lost_networks(const std::vector<Host>& hosts, const std::vector<Trial>& trials, const Trial& chosen) {
+  Findings findings;
+  for (const auto& trial : trials) {
+    Trial working_part{trial.candidate};
+    std::ranges::copy_if(trial.links, std::back_inserter(working_part.links), &tcp_ring::Link::works);
+    if (trial.works() || working_part.links.empty() || !is_twice_as_fast(working_part, chosen)) continue;
+    findings.push_back({"network.faster_network_broken", Severity::warning,
+                        text("the job uses {}, because the faster {} fails from {}", chosen.candidate.label(),
+                             trial.candidate.label(), describe_dead_links(hosts, trial)),
+                        "check that interface's cable, route and firewall on those nodes"});
+  }
+  const double speed = chosen.bits_per_second() < one_stream_ceiling
+                           ? chosen.bits_per_second()
+                           : std::max(chosen.bits_per_second(), chosen.candidate.advertised_bits_per_second());
+  for (const auto& [example, missing_on] : find_partial_networks(hosts)) {
+    if (example.nic.speed_mbps * 1e6 < 2 * speed) continue;
+    findings.push_back({"network.faster_network_missing", Severity::warning,
+                        text("the job uses {}, because the faster {} is down or missing on {}",
+                             chosen.candidate.label(), example.nic.name, abbreviate(missing_on)),
+                        "bring that interface up there, or attach that network to the pod"});
+  }
+  return findings;
+}
+
+Finding nothing_works(const std::vector<Host>& hosts, const std::vector<Trial>& trials) {
+  const auto reasons = collect(trials, [&](const Trial& trial) {
+    return text("{} fails from {}", trial.candidate.label(), describe_dead_links(hosts, trial));
+  });
+  return {"network.no_common_network", Severity::warning,
+          text("no network was found that reaches every node, so no interface is set{}",
+               reasons.empty() ? "" : ": " + abbreviate(reasons, 2)),
+          "let the nodes reach each other on any TCP port: NCCL and Gloo pick theirs at random"};
+}
+
+}  // namespace
+
+std::size_t Trial::working_links() const { return std::ranges::count_if(links, &tcp_ring::Link::works); }
+
+double Trial::bits_per_second() const {
+  return links.empty() ? candidate.advertised_bits_per_second()
+                       : std::ranges::min(collect(links, &tcp_ring::Link::bits_per_second));
+}
+
+bool worth_repeating(const std::vector<Trial>& trials) {
+  return std::ranges::none_of(trials, &Trial::works) ||
+         std::ranges::any_of(trials, [](const Trial& trial) { return !trial.works() && trial.working_links() > 0; });
+}
+
+Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials) {
+  Trials pool;
+  for (const auto& trial : trials) {
+    if (trial.works()) pool.push_back(&trial);
+  }
+  if (pool.empty()) return {.findings = {nothing_works(hosts, trials)}};
+
+  Choice choice;
+  const auto& best_of_all = fastest(pool);
+  const bool user_chose = std::ranges::any_of(hosts, [](const Host& host) { return host.facts.user_chose; });
+  if (user_chose && !prefer(pool, [&](const Trial& trial) { return nccl_would_use(hosts, trial, true); })) {
+    choice.findings.push_back({"network.user_interface_unreachable", Severity::warning,
+                               "your NCCL_SOCKET_IFNAME is kept, but selects no network that reaches every node",
+                               text("unset it, or select {}", best_of_all.candidate.label())});
+  }
+  prefer(pool, is_direct);
+  const auto& best = fastest(pool);
+  prefer(pool, [&](const Trial& trial) { return !is_twice_as_fast(best, trial); });
+  prefer(pool, [&](const Trial& trial) { return nccl_would_use(hosts, trial); });
+  prefer(pool, [](const Trial& trial) { return !is_tunnel(trial); });
+  prefer(pool, [](const Trial& trial) { return !trial.candidate.v6; });
+  // Unmeasured, an interface that an RDMA port stands behind is the likelier fabric.
+  prefer(pool, [&](const Trial& trial) {
+    return trial.links.empty() && std::ranges::any_of(hosts.front().facts.rdma_ports, [&](const RdmaPort& port) {
+             return has(port.netdevs, trial.candidate.attachments.front().nic.name);
+           });
+  });
+  for (const auto* trial : pool) {
+    if (std::ranges::none_of(choice.networks, [&](const Trial* kept) { return shares_an_interface(*kept, *trial); })) {
+      choice.networks.push_back(trial);
+    }
+  }
+
+  const auto& primary = *choice.networks.front();
+  choice.why = explain(trials, choice.networks);
+  append(choice.findings, find_lost_networks(hosts, trials, primary));
+  if (user_chose && is_twice_as_fast(best_of_all, best)) {
+    choice.findings.push_back(
+        {"network.user_interface_slow", Severity::note,
+         text("your NCCL_SOCKET_IFNAME selects {}, although {}", primary.candidate.label(), describe(best_of_all))});
+  }
+  return choice;
+}
+
+}  // namespace gpulaunch::network

@@ -1,0 +1,33 @@
+// From measured links to the networks that the job uses.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/plugin/finding.hpp"
+#include "plugins/network/candidates.hpp"
+#include "plugins/tcp_ring/tcp_ring.hpp"
+
+namespace gpulaunch::network {
+
+struct Trial {
+  Candidate candidate;
+  std::vector<tcp_ring::Link> links;  // from each host to the next; empty when nothing was measured
+
+  [[nodiscard]] std::size_t working_links() const;
+  [[nodiscard]] bool works() const { return working_links() == links.size(); }
+  // Of the slowest link, which sets a ring's pace. As advertised when nothing was measured.
+  [[nodiscard]] double bits_per_second() const;
+};
+
+struct Choice {
+  std::vector<const Trial*> networks;  // the best first; none when nothing reaches everyone
+  std::string why;
+  Findings findings;
+};
+
+// Whether a second, more patient round could change the choice.
+bool worth_repeating(const std::vector<Trial>& trials);
+Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials);
+
+}  // namespace gpulaunch::network
