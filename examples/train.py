@@ -78,7 +78,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     width = args.width
-    model = nn.Sequential(nn.Linear(FEATURES, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
+    model = nn.Sequential(
+        nn.Linear(FEATURES, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+    )
     model.to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=2.0 / width, momentum=0.9)
     step = resume(args.checkpoint, model, optimizer)

@@ -1,0 +1,26 @@
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(unit_tests ${unit_sources})
+target_link_libraries(unit_tests PRIVATE core)
+# Optimising the tests themselves would only make them slower to build.
+target_compile_options(unit_tests PRIVATE -O0)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+add_test(NAME unit_tests COMMAND unit_tests)
+
+# Builds standins/SOURCE as standins/DIRECTORY/libNAME.so.VERSION. Further arguments are definitions.
+function(standin directory name version source)
+  set(target standin_${directory}_${name})
+  add_library(${target} SHARED standins/${source})
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_link_libraries(${target} PRIVATE dependencies)
+  target_compile_definitions(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} SUFFIX .so.${version} UNITY_BUILD OFF
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/standins/${directory}")
+endfunction()
+
+standin(driver cuda 1 cuda.cpp)
+standin(driver nvidia-ml 1 nvml.cpp)
+standin(stale cuda 1 cuda.cpp INIT_RESULT=CUDA_ERROR_SYSTEM_DRIVER_MISMATCH)
+standin(stub cuda 1 cuda.cpp INIT_RESULT=CUDA_ERROR_STUB_LIBRARY)
+standin(nccl nccl 2 nccl.cpp)
+standin(corrupting nccl 2 corrupting_nccl.cpp)
