@@ -3,14 +3,12 @@
 #include <csignal>
 
 #include "launcher/agent/announcer.hpp"
+#include "launcher/agent/attempt.hpp"
 #include "launcher/agent/leader.hpp"
 #include "launcher/agent/server_link.hpp"
 #include "launcher/agent/tasks.hpp"
-#include "launcher/agent/worker_command.hpp"
-#include "launcher/agent/workers.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/inventory/devices.hpp"
 #include "launcher/process/keeper.hpp"
 #include "launcher/process/tree.hpp"
 #include "launcher/rendezvous/wire.hpp"
@@ -134,7 +132,13 @@ class Agent {
     while (true) {
       const auto body = co_await channel_->read_frame(limit);
       if (!body || finishing_) co_return;
-      auto incoming = wire::read_to_agent(*body);
+      message::ToAgent incoming;
+      try {
+        incoming = wire::read_to_agent(*body);
+      } catch (const std::exception& error) {
+        throw LaunchError(exit_status::job_broken, text("a message from {} arrived damaged: {}", link_.endpoint(),
+                                                        json_problem(error).substr(0, 200)));
+      }
       std::visit([this](auto& content) { on(std::move(content)); }, incoming);
     }
   }
@@ -209,54 +213,22 @@ class Agent {
     }
     watchdog_.cancel();
     failure_.reset();
+    told_to_stop_ = false;
     if (order.after && speaks()) {
       for (const auto& line : describe_failure(*order.after)) log::error(line);
       log::error(text("restarting every worker ({} of {})", order.attempt, place_->max_restarts));
     }
-    const auto context = worker_context(*place_, order.attempt);
+    const auto context = context_of(*place_, order.attempt);
     if (order.attempt == 0) announce_start(context);
     workers_ = std::make_unique<Workers>(
-        loop_, reaper_, outputs_, logs_, plan_attempt(context),
+        loop_, reaper_, outputs_, logs_, plan_attempt(context, node_),
         [this, attempt = order.attempt](Failure failure) { on_failure(attempt, std::move(failure)); });
     start(loop_, run_attempt(order.attempt));
   }
 
-  // A node on the server's machine may have dialled loopback. Its workers get the address that all the others have.
-  [[nodiscard]] std::string host_for_workers(const std::string& wired) const {
-    if (!wired.empty()) return wired;
-    const bool has_public =
-        is_loopback_address(channel_->peer_address()) && has_address(node_.inventory().nics, wiring_.server_address);
-    return has_public ? wiring_.server_address : channel_->peer_address();
-  }
-
-  [[nodiscard]] WorkerContext worker_context(const message::Assigned& place, int attempt) const {
-    const auto rank_zero = host_for_workers(wiring_.rank_zero_host);
-    return {.settings = settings_.workers,
-            .inventory = node_.inventory(),
-            .env = node_.variables().env(),
-            .place = place,
-            .workers = node_.info().workers,
-            .workers_on_machine = node_.info().workers * setup_.local.count,
-            .attempt = attempt,
-            .store_is_served = wiring_.store_is_served,
-            .master_addr = host_for_workers(wiring_.master_host),
-            .master_port = wiring_.master_port != 0 ? wiring_.master_port : placement_.port,
-            .jax_coordinator = wiring_.jax_port != 0 ? host_and_port(rank_zero, wiring_.jax_port) : "",
-            .loopback_only = is_loopback_address(rank_zero)};
-  }
-
-  [[nodiscard]] AttemptPlan plan_attempt(const WorkerContext& context) const {
-    AttemptPlan plan{.run_id = context.place.run_id,
-                     .attempt = context.attempt,
-                     .grace = from_seconds(settings_.workers.grace_seconds),
-                     .alone_on_console = context.workers_on_machine == 1};
-    for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
-      plan.names.push_back(
-          {node_.info().host, settings_.workers.role, context.place.first_rank + local_rank, local_rank});
-      auto& command = plan.commands.emplace_back(worker_command(context, local_rank));
-      if (!node_.worker_cpus().empty()) command.cpus = node_.worker_cpus()[local_rank];
-    }
-    return plan;
+  [[nodiscard]] WorkerContext context_of(const message::Assigned& place, int attempt) const {
+    return worker_context(settings_, node_,
+                          {place, attempt, wiring_, channel_->peer_address(), placement_.port, setup_.local.count});
   }
 
   void announce_start(const WorkerContext& context) {
@@ -285,13 +257,13 @@ class Agent {
 
   void on_failure(int attempt, Failure failure) {
     send(message::WorkerFailed{attempt, failure});
-    if (failure_ || told_to_stop_ == attempt || interrupted_ || finishing_) return;
+    if (failure_ || told_to_stop_ || interrupted_ || finishing_) return;
     failure_ = std::move(failure);
     watchdog_.set(Clock::now() + server_patience, [this] { lose_server("it stopped answering"); });
   }
 
   void on(const message::Stop& order) {
-    if (std::exchange(told_to_stop_, order.attempt) != order.attempt && speaks() && !interrupted_) {
+    if (!std::exchange(told_to_stop_, true) && speaks() && !interrupted_) {
       log::info(text("stopping the workers: {}", order.reason));
     }
     watchdog_.set(Clock::now() + from_seconds(order.seconds) + server_patience,
@@ -317,26 +289,9 @@ class Agent {
     }
   }
 
-  // gpulaunch env: the choice that the plugins would make for a job of several nodes like this one.
   Async<> print_environment() {
     co_await node_.survey();
-    CheckReport report;
-    report.findings = node_.findings();
-    std::map<std::string, Plans> plans;
-    Request request;
-    request.nodes.push_back(node_.info());
-    for (auto& plugin : node_.plugins()) {
-      const auto answer = co_await node_.decide(plugin, request);
-      const auto& reply = answer.reply;
-      append(report.findings, reply.findings);
-      plans[plugin.name()].plan = reply.plan;
-      if (!reply.node_plans.empty()) plans[plugin.name()].node_plan = reply.node_plans.front();
-      if (!reply.summary.empty())
-        report.summaries.push_back({plugin.name(), Phase::choose, reply.summary, reply.details});
-    }
-    const auto configured = co_await node_.configure(std::move(plans));
-    append(report.findings, configured);
-    report.strict = settings_.checks.policy.strict;
+    const auto report = co_await rehearse(node_, settings_);
     announcer_.checked(report, true);
     const bool failed =
         std::ranges::any_of(report.findings, [&](const Finding& f) { return settings_.checks.policy.is_fatal(f); });
@@ -382,7 +337,7 @@ class Agent {
       if (first && !workers_) hurry();
     } else if (!place_) {
       finish(*interrupted_, false);
-    } else if (first) {
+    } else if (first && !told_to_stop_) {
       watchdog_.set(Clock::now() + server_patience, [this] { lose_server("it stopped answering"); });
     }
   }
@@ -419,7 +374,7 @@ class Agent {
     if (interrupted_) hurry();
     co_await outputs_.drain(never);
     if (hands_over && place_ && !interrupted_)
-      write_all(keeper_.native_handle(), exec_request(node_command(worker_context(*place_, 0))));
+      write_all(keeper_.native_handle(), exec_request(node_command(context_of(*place_, 0))));
     // The variables that we hand on may point into it.
     if ((hands_over || settings_.mode == Mode::env) && scratch_ && !list_directory(scratch_->path()).empty())
       scratch_->keep();
@@ -479,7 +434,7 @@ class Agent {
   Wiring wiring_;
   std::unique_ptr<Workers> workers_;
   std::optional<Failure> failure_;  // this node's first, in case the server never answers
-  std::optional<int> told_to_stop_;
+  bool told_to_stop_ = false;
   std::optional<message::End> interrupted_;
   int interrupts_ = 0;
   int status_ = 0;

@@ -13,6 +13,27 @@ constexpr double wiring_seconds = 30;
 
 }  // namespace
 
+Async<CheckReport> rehearse(Node& node, const Settings& settings) {
+  CheckReport report;
+  report.findings = node.findings();
+  report.strict = settings.checks.policy.strict;
+  std::map<std::string, Plans> plans;
+  Request request;
+  request.nodes.push_back(node.info());
+  for (auto& plugin : node.plugins()) {
+    const auto answer = co_await node.decide(plugin, request);
+    const auto& reply = answer.reply;
+    append(report.findings, reply.findings);
+    plans[plugin.name()].plan = reply.plan;
+    if (!reply.node_plans.empty()) plans[plugin.name()].node_plan = reply.node_plans.front();
+    if (!reply.summary.empty())
+      report.summaries.push_back({plugin.name(), Phase::choose, reply.summary, reply.details});
+  }
+  const auto configured = co_await node.configure(std::move(plans));
+  append(report.findings, configured);
+  co_return report;
+}
+
 double longest_decision_seconds(Node& node) {
   double seconds = 60;
   for (const auto& plugin : node.plugins()) seconds += plugin.timeout() + probe_margin_seconds;

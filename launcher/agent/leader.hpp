@@ -54,6 +54,9 @@ class Leader {
   message::StorePlace store_ = message::StorePlace::served;
 };
 
+// For gpulaunch env: configures the node as its plugins would in a job of several like it, with nothing measured.
+Async<CheckReport> rehearse(Node& node, const Settings& settings);
+
 // The longest that a leader with these plugins may take between two rounds.
 double longest_decision_seconds(Node& node);
 

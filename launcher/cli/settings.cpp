@@ -231,11 +231,13 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   refuse_python_plugins(given);
   check_flags_without_effect(given);
 
-  Settings settings{.mode = enum_named<Mode>(arguments.subcommand).value_or(Mode::run),
-                    .rendezvous = read_rendezvous(given),
-                    .output = read_output(given, env),
-                    .checks = read_checks(given, std::move(configuration.plugins)),
-                    .json = given.on("json")};
+  // Not one braced initialiser: when a field throws, GCC 12 destroys the skipped ones before it twice.
+  Settings settings;
+  settings.mode = enum_named<Mode>(arguments.subcommand).value_or(Mode::run);
+  settings.rendezvous = read_rendezvous(given);
+  settings.output = read_output(given, env);
+  settings.checks = read_checks(given, std::move(configuration.plugins));
+  settings.json = given.on("json");
   settings.workers = read_workers(given, env, std::move(arguments.entrypoint), settings);
   if (const auto* file = given("report")) settings.report_file = file->value;
   if (given.on("quiet")) settings.verbosity = log::Verbosity::quiet;

@@ -85,7 +85,7 @@ void summarise(const CollectiveReport& report, std::size_t bytes, Assessment& as
                         {"bus_gigabytes_per_second", bus_bandwidth}};
 }
 
-Finding collective_error(const RankReport& rank, Severity severity) {
+Finding collective_error(const RankReport& rank, bool on_every_rank, Severity severity) {
   const auto said = rank.nccl_warning.empty() ? "" : ". NCCL says: " + rank.nccl_warning;
   // An error that NCCL blames on a shortage of memory is a busy GPU's.
   if (contains(said, "out of memory")) {
@@ -94,7 +94,8 @@ Finding collective_error(const RankReport& rank, Severity severity) {
   }
   return {
       "health.collective_failed", severity,
-      text("the NCCL check failed on rank {} ({}): {}{}", rank.result.rank, rank.gpu, rank.result.problem, said),
+      text("the NCCL check failed on {}: {}{}",
+           on_every_rank ? "every rank" : text("rank {} ({})", rank.result.rank, rank.gpu), rank.result.problem, said),
       "training would fail in the same way. `gpulaunch doctor` shows the variables in force, and NCCL_DEBUG=INFO with "
       "--check off shows NCCL's own account",
       rank.node->host};
@@ -106,6 +107,8 @@ void assess_ranks(const Request& request, const CollectiveReport& report, Assess
   };
   const bool cause_is_known = any_is(RankStatus::failed) || any_is(RankStatus::unavailable);
   const bool job_communicates = request.nodes.size() > 1 || request.nodes.front().workers > 1;
+  const bool all_alike = std::ranges::all_of(
+      report.ranks, [&](const RankReport& rank) { return rank.result.problem == report.ranks.front().result.problem; });
   Strings slow;
   for (const auto& rank : report.ranks) {
     const auto& [status, number, problem, unchecked, version, seconds] = rank.result;
@@ -117,7 +120,7 @@ void assess_ranks(const Request& request, const CollectiveReport& report, Assess
            text("the all-reduce gave rank {} ({}) wrong values: {}", number, rank.gpu, problem),
            "a GPU, a link or this NCCL corrupts data. Do not train on these nodes until it is found", host});
     } else if (status == RankStatus::failed || (status == RankStatus::peer_failed && !cause_is_known)) {
-      assessment.findings.push_back(collective_error(rank, needed ? Severity::error : Severity::warning));
+      assessment.findings.push_back(collective_error(rank, all_alike, needed ? Severity::error : Severity::warning));
     } else if (status == RankStatus::unavailable) {
       assessment.findings.push_back(
           {"health.collective_skipped", Severity::skipped, "the NCCL check: " + problem, "", host});

@@ -134,7 +134,7 @@ def test_a_link_that_damages_data_is_caught(box, lab):
     # Rewrites a word of every large segment, and mends the checksum as a faulty middlebox would.
     hosts[1].sh(
         "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; "
-        "add rule ip t c tcp dport != 29400 tcp sport != 29400 ip length > 1000 @th,800,32 set 0'"
+        "add rule ip t c tcp sport > 29400 ip length > 1000 @th,800,32 set 0'"
     )
     for report in doctor(box, hosts, status=69):
         assert "data sent to b at 10.1.0.2 arrived damaged" in message(report, "health.wrong_values")

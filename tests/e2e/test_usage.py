@@ -72,6 +72,13 @@ def test_a_bad_configuration_gets_one_line_with_its_place(box, content, expected
     assert re.search(expected, one_line(box.run("--config=c.toml", "--no-python", "true", status=2)))
 
 
+def test_every_flag_survives_a_value_that_makes_no_sense(box):
+    for flag in re.findall(r"^  (?:-\w, )?(--[a-z-]+) \S", box.run("--help").out, re.MULTILINE):
+        launch = box.start(flag, "-1:/x", "--no-python", "true")
+        assert launch.process.wait() in (0, 2), flag
+        assert launch.process.returncode == 0 or "-1" in one_line(launch)
+
+
 def test_a_bad_variable_is_named(box):
     assert "PET_NNODES: 'x' is not" in one_line(box.run("t.py", env={"PET_NNODES": "x"}, status=2))
 

@@ -1,0 +1,22 @@
+// From a formed job to what this node starts in one attempt.
+#pragma once
+
+#include "launcher/agent/node.hpp"
+#include "launcher/agent/worker_command.hpp"
+#include "launcher/agent/workers.hpp"
+
+namespace gpulaunch {
+
+struct AttemptSetting {
+  message::Assigned place;
+  int attempt = 0;
+  Wiring wiring;
+  std::string dialled_address;  // of the server
+  int server_port = 0;
+  int nodes_on_machine = 1;
+};
+
+WorkerContext worker_context(const Settings& settings, const Node& node, const AttemptSetting& setting);
+AttemptPlan plan_attempt(const WorkerContext& context, const Node& node);
+
+}  // namespace gpulaunch

@@ -1,0 +1,102 @@
+#include <doctest/doctest.h>
+
+#include <set>
+
+#include "kernels/pattern.hpp"
+#include "launcher/agent/numa.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/inventory/devices.hpp"
+#include "plugins/cuda_compat/elf.hpp"
+#include "plugins/cuda_compat/loader.hpp"
+#include "plugins/health/checks.hpp"
+#include "plugins/health/nccl_log.hpp"
+
+using namespace gpulaunch;
+
+TEST_CASE("the expected sum is the sum of the contributions, at any size") {
+  for (const std::uint32_t ranks : {1U, 2U, 3U, 100000U}) {
+    std::uint32_t total = 0;
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) total += kernels::Pattern{rank, ranks, 2}.contribution(12345);
+    CHECK(total == kernels::Pattern{0, ranks, 2}.sum(12345));
+    CHECK(total != kernels::Pattern{0, ranks, 3}.sum(12345));
+  }
+}
+
+TEST_CASE("pair rounds cover every link of the ring, with no node in two pairs at once") {
+  for (int size = 3; size < 12; ++size) {
+    std::set<int> senders;
+    for (const auto& round : health::ring_pairs(size)) {
+      std::set<int> busy;
+      for (const auto& pair : round) {
+        CHECK(pair.back() == (pair.front() + 1) % size);
+        senders.insert(pair.front());
+        busy.insert(pair.begin(), pair.end());
+      }
+      CHECK(busy.size() == 2 * round.size());
+    }
+    CHECK(std::ssize(senders) == size);
+  }
+}
+
+TEST_CASE("the transport comes from NCCL's connections, not from what it lists") {
+  health::NcclChoices choices;
+  health::read_nccl_log(
+      "h:1:2 [0] NCCL INFO NET/Socket : Using [0]eth0:10.0.0.1<0> [1]net1:fd00::1<0>\n"
+      "h:1:2 [0] NCCL INFO Using network AWS Libfabric\n"
+      "h:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read\n"
+      "h:1:2 [0] NCCL INFO Channel 01/0 : 0[0] -> 8[0] [send] via NET/IB/0(1)/GDRDMA\n"
+      "h:1:2 [0] NCCL INFO Ring 00 : 0[0] -> 1[1] via direct shared memory\n",
+      choices);
+  CHECK(choices.network == "AWS Libfabric");
+  CHECK(choices.transports == Strings{"P2P", "NET/IB/GDRDMA", "SHM"});
+  CHECK(choices.socket_interfaces == Strings{"eth0", "net1"});
+}
+
+TEST_CASE("the loader's search finds the C library, and no cut or damaged copy of it trips the reader") {
+  const auto copies = cuda_compat::find_library("libc.so.6", {});
+  REQUIRE(!copies.empty());
+  CHECK(copies.front().by == cuda_compat::FoundBy::cache);
+  auto image = read_file(copies.front().path).value();
+  CHECK(cuda_compat::parse_dynamic_info(image).value().soname == "libc.so.6");
+  for (std::size_t size = 0; size < 1000; ++size) CHECK_FALSE(cuda_compat::parse_dynamic_info(image.substr(0, size)));
+  int refused = 0;
+  for (std::size_t at = 0; at < 1000; ++at) {
+    const char original = std::exchange(image[at], '\xff');
+    refused += cuda_compat::parse_dynamic_info(image) ? 0 : 1;
+    image[at] = original;
+  }
+  CHECK(refused > 0);
+}
+
+TEST_CASE("a GPU without a kernel driver is told from one that has another") {
+  const TemporaryDirectory root({}, "sysfs-");
+  for (const std::string address : {"0000:01:00.0", "0000:02:00.0"}) {
+    const auto device = root.path() / "sys/bus/pci/devices" / address;
+    fs::create_directories(device / (address == "0000:01:00.0" ? "driver" : "power"));
+    replace_file(device / "vendor", "0x10de\n");
+    replace_file(device / "class", "0x030200\n");
+  }
+  CHECK(read_nvidia_hardware(root.path()).without_driver == Strings{"0000:02:00.0"});
+}
+
+TEST_CASE("NUMA binding") {
+  // One socket of two nodes. Each has three cores, with hyperthreads at +6, and caches of one and of two cores.
+  CpuTopology topology;
+  CpuSet all;
+  for (int cpu = 0; cpu < 12; ++cpu) {
+    const int core = cpu % 6;
+    topology[cpu] = {.numa_node = core / 3, .core = core, .cache = core % 3 == 2 ? core - 1 : core};
+    all.insert(cpu);
+  }
+  using Lists = std::vector<std::vector<int>>;
+  const std::vector gpu_nodes{1, 0, 1};
+  CHECK(bind_workers(NumaBinding::node, 2, gpu_nodes, topology, all) ==
+        Lists{{3, 4, 5, 9, 10, 11}, {0, 1, 2, 6, 7, 8}});
+  CHECK(bind_workers(NumaBinding::socket, 1, gpu_nodes, topology, {0, 5}) == Lists{{0, 5}});
+  CHECK(bind_workers(NumaBinding::exclusive, 3, gpu_nodes, topology, all) ==
+        Lists{{3, 4, 9, 10}, {0, 1, 2, 6, 7, 8}, {5, 11}});
+  CHECK(bind_workers(NumaBinding::core_complex, 3, gpu_nodes, topology, all) ==
+        Lists{{4, 5, 10, 11}, {1, 2, 7, 8}, {3, 9}});
+  CHECK_THROWS_AS(bind_workers(NumaBinding::exclusive, 1, gpu_nodes, topology, {3, 9}), UsageError);
+}
