@@ -44,7 +44,11 @@ std::string random_uuid() {
 }
 
 Surroundings look_around(const Environment& env) {
-  Surroundings here{.env = env, .host = host_name(), .is_init = ::getpid() == 1, .fresh_id = random_uuid()};
+  Surroundings here{.env = env,
+                    .host = host_name(),
+                    .stderr_id = destination_id(Stream::err),
+                    .is_init = ::getpid() == 1,
+                    .fresh_id = random_uuid()};
   if (!env.contains("MASTER_ADDR")) return here;
   for (const auto& nic : read_nics("/")) append(here.own_addresses, collect(nic.addresses, &InterfaceAddress::address));
   return here;

@@ -121,6 +121,8 @@ class Agent {
             .workers = node_.info().workers,
             .node_rank = placement_.one_machine ? setup_.local.index : placement_.node_rank,
             .rank_may_repeat = placement_.rank_may_repeat,
+            .scheduler_index = placement_.scheduler_index,
+            .console = placement_.console,
             .hosts_server = link_.server() != nullptr,
             .grace_seconds = workers.grace_seconds,
             .decision_seconds = longest_decision_seconds(node_),
@@ -405,6 +407,8 @@ class Agent {
 
   // No destructor runs: a thread may be blocked on the console, a name server or a file system.
   [[noreturn]] void leave(int status) {
+    // First, since workers can take seconds to die, and their peers should hear the true cause before that.
+    if (channel_) channel_->close();
     kill_descendants({}, finishing_ ? Duration(100ms) : kill_patience);
     scratch_.reset();
     ::_exit(status);

@@ -61,6 +61,7 @@ void Announcer::ended(const message::End& ending) {
   if (settings_.mode == Mode::run && ending.status == exit_status::check_failed && was_checked) {
     log::error("a check failed, so the entrypoint did not run on any node");
   }
+  if (ending.told_by_another) return;
   for (const auto& line : describe_ending(ending)) log::error(line);
 }
 

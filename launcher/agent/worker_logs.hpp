@@ -45,7 +45,8 @@ class LogTree {
 
  private:
   fs::path run_directory(const std::string& run_id);
-  std::vector<WorkerLogs> open_files(const fs::path& attempt, const std::vector<WorkerName>& workers) const;
+  [[nodiscard]] std::vector<WorkerLogs> open_files(const fs::path& attempt,
+                                                   const std::vector<WorkerName>& workers) const;
 
   OutputSettings settings_;
   Environment env_;

@@ -5,6 +5,7 @@
 #include <array>
 #include <climits>
 
+#include "launcher/base/files.hpp"
 #include "launcher/base/ranges.hpp"
 
 namespace gpulaunch {
@@ -35,6 +36,11 @@ std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   ::gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::string machine_id() {
+  auto boot = read_attribute("/proc/sys/kernel/random/boot_id");
+  return boot.empty() ? host_name() : boot;
 }
 
 }  // namespace gpulaunch

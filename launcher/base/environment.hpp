@@ -17,5 +17,7 @@ std::optional<std::string> lookup(const Environment& env, const std::string& nam
 // Empty when unset.
 std::string value_of(const Environment& env, const std::string& name);
 std::string host_name();
+// Equal for all containers and namespaces on one running kernel.
+std::string machine_id();
 
 }  // namespace gpulaunch

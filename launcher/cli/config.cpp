@@ -4,6 +4,7 @@
 #include <toml++/toml.h>
 
 #include <cerrno>
+#include <cmath>
 #include <sstream>
 
 #include "configs/default_toml.hpp"
@@ -75,7 +76,8 @@ class ConfigReader {
   void read_setting(const toml::key& key, const toml::node& node, GivenOptions& options) const {
     if (key == "version") {
       if (node.value<std::int64_t>() != config_version) {
-        fail(node.source(), text("this gpulaunch reads version {} of the configuration", config_version));
+        fail(node.source(),
+             text("this gpulaunch reads version {0} of the configuration, written as version = {0}", config_version));
       }
       return;
     }
@@ -151,7 +153,7 @@ class ConfigReader {
   // Every setting of a built-in plugin is a size or a time.
   void read_builtin_setting(Json& setting, const toml::key& key, const toml::node& value) const {
     const double number = value.value_or(0.0);
-    if (!(number > 0 && number <= 4096))
+    if (std::isnan(number) || number <= 0 || number > 4096)
       fail(value.source(), text("'{}' takes a number above 0, up to 4096", key.str()));
     setting = number;
   }

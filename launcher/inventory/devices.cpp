@@ -129,8 +129,7 @@ NvidiaHardware read_nvidia_hardware(const fs::path& root) {
 
 std::string read_network_id() {
   std::error_code ignored;
-  const auto boot = read_attribute("/proc/sys/kernel/random/boot_id");
-  return text("{} {}", boot.empty() ? host_name() : boot, fs::read_symlink("/proc/self/ns/net", ignored).string());
+  return text("{} {}", machine_id(), fs::read_symlink("/proc/self/ns/net", ignored).string());
 }
 
 bool has_address(const std::vector<Nic>& nics, const std::string& address) {

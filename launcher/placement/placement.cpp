@@ -65,8 +65,26 @@ Placement start_all_here(const Settings& all, const Surroundings& here) {
   return on_this_machine(settings, here);
 }
 
-Placement join_others(const RendezvousSettings& settings) {
-  Placement placement{.nodes = settings.nodes, .node_rank = settings.node_rank, .run_id = settings.run_id.value_or("")};
+std::optional<int> scheduler_index(const Environment& env) {
+  for (const auto* name : {"SLURM_PROCID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}) {
+    if (const auto index = parse_integer(value_of(env, name))) return static_cast<int>(*index);
+  }
+  return std::nullopt;
+}
+
+// srun gathers the output of a step's tasks.
+std::string console_of(const Surroundings& here) {
+  const bool gathered = parse_integer(value_of(here.env, "SLURM_STEP_NUM_TASKS")) > 1;
+  return gathered ? text("srun {}.{}", value_of(here.env, "SLURM_JOB_ID"), value_of(here.env, "SLURM_STEP_ID"))
+                  : here.stderr_id;
+}
+
+Placement join_others(const RendezvousSettings& settings, const Surroundings& here) {
+  Placement placement{.nodes = settings.nodes,
+                      .node_rank = settings.node_rank,
+                      .run_id = settings.run_id.value_or(""),
+                      .scheduler_index = scheduler_index(here.env),
+                      .console = console_of(here)};
   if (placement.run_id.empty()) placement.run_id = "none";
   if (settings.endpoint) {
     placement.host = settings.endpoint->host;
@@ -113,7 +131,7 @@ Placement place(const Settings& settings, const Surroundings& here) {
   if (rendezvous.local && !rendezvous.get_nodes)
     throw UsageError("--local goes with --nodes; with --nnodes this process is one node");
   return rendezvous.get_nodes && (rendezvous.local || !has_endpoint) ? start_all_here(settings, here)
-                                                                     : join_others(rendezvous);
+                                                                     : join_others(rendezvous, here);
 }
 
 }  // namespace gpulaunch

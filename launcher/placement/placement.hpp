@@ -25,12 +25,15 @@ struct Placement {
   std::optional<int> node_rank;
   bool rank_may_repeat = false;
   std::string run_id;
+  std::optional<int> scheduler_index;
+  std::string console;  // equal for nodes whose stderr ends up in one place
 };
 
 struct Surroundings {
   Environment env;
   std::string host;
   Strings own_addresses;
+  std::string stderr_id;
   bool is_init = false;  // PID 1
   std::string fresh_id;  // for a job that needs a name of its own
 };

@@ -7,8 +7,10 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <mutex>
 
+#include "launcher/base/environment.hpp"
 #include "launcher/base/fd.hpp"
 
 namespace gpulaunch {
@@ -35,11 +37,18 @@ class SharedMutex {
 
 namespace {
 
-bool streams_share_a_destination() {
-  struct stat out{};
-  struct stat err{};
-  return ::fstat(STDOUT_FILENO, &out) == 0 && ::fstat(STDERR_FILENO, &err) == 0 && out.st_dev == err.st_dev &&
-         out.st_ino == err.st_ino;
+// A pipe keeps a write whole only up to PIPE_BUF, and launchers that know nothing of each other may share one.
+int write_whole_lines(int fd, std::string_view bytes) {
+  struct stat status{};
+  if (bytes.size() <= PIPE_BUF || ::fstat(fd, &status) != 0 || !S_ISFIFO(status.st_mode)) return write_all(fd, bytes);
+  while (!bytes.empty()) {
+    const auto fitting = bytes.rfind('\n', PIPE_BUF - 1);
+    const auto piece =
+        bytes.substr(0, std::min(fitting != std::string_view::npos ? fitting : bytes.find('\n'), bytes.size() - 1) + 1);
+    if (const int error = write_all(fd, piece); error != 0) return error;
+    bytes.remove_prefix(piece.size());
+  }
+  return 0;
 }
 
 }  // namespace
@@ -57,7 +66,13 @@ struct Console::Shared {
 
 int descriptor_of(Stream stream) { return stream == Stream::out ? STDOUT_FILENO : STDERR_FILENO; }
 
-Console::Console() : one_destination_(streams_share_a_destination()) {
+std::string destination_id(Stream stream) {
+  struct stat status{};
+  ::fstat(descriptor_of(stream), &status);
+  return text("{} {} {}", machine_id(), status.st_dev, status.st_ino);
+}
+
+Console::Console() : one_destination_(destination_id(Stream::out) == destination_id(Stream::err)) {
   void* memory = ::mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   checked(memory == MAP_FAILED ? -1 : 0, "mmap");
   shared_.reset(new (memory) Shared, [](Shared* shared) { ::munmap(shared, sizeof(Shared)); });
@@ -68,7 +83,7 @@ LineWriter Console::make_writer(std::string prefix) { return {++shared_->writers
 int Console::write(Stream stream, LineWriter& writer, std::string_view content) {
   auto& destination = shared_->destinations.at(one_destination_ ? 0 : static_cast<std::size_t>(stream));
   const std::scoped_lock turn(destination.turn);
-  const int error = write_all(descriptor_of(stream), writer.render(content, destination.cursor));
+  const int error = write_whole_lines(descriptor_of(stream), writer.render(content, destination.cursor));
   return error != 0 && !std::exchange(destination.has_failed, true) ? error : 0;
 }
 

@@ -10,6 +10,8 @@ namespace gpulaunch {
 enum class Stream { out, err };
 
 int descriptor_of(Stream stream);
+// Equal for streams, of any process on any machine, that lead to the same pipe, file or terminal.
+std::string destination_id(Stream stream);
 
 // Our stdout and stderr. Made before the agents are forked, so that those on one machine take turns at it.
 class Console {

@@ -56,7 +56,7 @@ Async<Strings> resolve_host(Loop& loop, std::string host, Instant deadline) {
   if (IpAddress::parse(host)) {
     addresses->push_back(host);
   } else if (is_loopback_host(host)) {
-    addresses->push_back("127.0.0.1");
+    addresses->emplace_back("127.0.0.1");
   } else {
     const std::function<void()> work = [addresses, host] { *addresses = look_up(host); };
     const bool answered = co_await run_blocking(loop, work, deadline);

@@ -254,8 +254,10 @@ void Job::lose(MemberId member, const std::string& how) {
     return;
   }
   lost_member_ = true;
-  // A node whose workers have finished takes nothing with it, and once the job is stopping the cause is known.
-  if (busy_.erase(member) > 0 && phase_ != Phase::stopping) record(std::move(loss));
+  // A node whose workers have finished takes nothing with it, and one lost during a stop did not cause that stop,
+  // unless all that we know is that others lost contact.
+  const bool unexplained = phase_ != Phase::stopping || (cause_ && cause_->kind == FailureKind::communication);
+  if (busy_.erase(member) > 0 && unexplained) record(std::move(loss));
 }
 
 void Job::end(const message::End& ending) {
@@ -263,7 +265,13 @@ void Job::end(const message::End& ending) {
   deadline_ = never;
   round_.reset();
   busy_.clear();
-  send_all(ending);
+  std::set<std::string> consoles;
+  for (const auto id : roster_.rank_order()) {
+    const auto& console = roster_.members().at(id).console;
+    auto theirs = ending;
+    theirs.told_by_another = !console.empty() && !consoles.insert(console).second;
+    send(id, std::move(theirs));
+  }
 }
 
 void Job::send(MemberId to, message::ToAgent outgoing) { actions_.emplace_back(action::Send{to, std::move(outgoing)}); }

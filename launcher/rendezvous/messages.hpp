@@ -30,6 +30,8 @@ struct Join {
   int workers = 1;
   std::optional<int> node_rank;
   bool rank_may_repeat = false;  // torchrun ignores the rank under c10d, and scripts there pass 0 on every node
+  std::optional<int> scheduler_index;
+  std::string console;  // equal for nodes whose stderr ends up in one place
   bool hosts_server = false;
   double grace_seconds = 30;
   double decision_seconds = 60;  // the longest that it may think between rounds, as leader
@@ -172,6 +174,7 @@ struct End {
   int status = 0;
   std::string reason;
   std::optional<Failure> failure;
+  bool told_by_another = false;  // that shares this node's console
 };
 
 using ToAgent = std::variant<Refused, Waiting, Assigned, Lead, Task, Offers, Halt, Results, Checked, Start, Stop, End>;

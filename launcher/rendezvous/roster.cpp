@@ -70,9 +70,12 @@ std::vector<MemberId> Roster::rank_order() const {
       free.push_back(id);
     }
   }
+  const bool scheduled =
+      std::ranges::all_of(free, [&](MemberId id) { return members_.at(id).scheduler_index.has_value(); });
   std::ranges::stable_sort(free, [&](MemberId left, MemberId right) {
     const auto& a = members_.at(left);
     const auto& b = members_.at(right);
+    if (scheduled && a.scheduler_index != b.scheduler_index) return a.scheduler_index < b.scheduler_index;
     return a.hosts_server != b.hosts_server ? a.hosts_server : natural_less(a.host, b.host);
   });
 

@@ -29,7 +29,8 @@ class Roster {
   [[nodiscard]] const std::map<MemberId, message::Join>& members() const { return members_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
 
-  // Nodes that asked for a rank get it. The others fill the gaps: the server's host, then natural host order.
+  // Nodes that asked for a rank get it. The others fill the gaps, in the scheduler's order; without one, the server's
+  // host and then natural host order.
   [[nodiscard]] std::vector<MemberId> rank_order() const;
   [[nodiscard]] std::vector<message::Assigned> assign(const std::vector<MemberId>& order) const;
   // Who is here and who is missing, in one line of bounded length.

@@ -9,8 +9,8 @@ namespace gpulaunch::message {
 GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
 GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
                server_rank)
-GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, hosts_server, grace_seconds,
-               decision_seconds, payload)
+GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
+               grace_seconds, decision_seconds, payload)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)
 GPULAUNCH_JSON(Group, nodes, payloads)
@@ -32,7 +32,7 @@ GPULAUNCH_JSON(Results, groups)
 GPULAUNCH_JSON(Checked, payload)
 GPULAUNCH_JSON(Start, attempt, after)
 GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
-GPULAUNCH_JSON(End, status, reason, failure)
+GPULAUNCH_JSON(End, status, reason, failure, told_by_another)
 
 }  // namespace gpulaunch::message
 

@@ -13,7 +13,7 @@ class Cursor {
   template <class Integer>
   Integer integer() {
     Integer value = 0;
-    if (const auto field = take(sizeof value); ok()) std::memcpy(&value, field.data(), sizeof value);
+    if (const auto field = take(sizeof value); ok()) std::memcpy(&value, field.data(), field.size());
     return value;
   }
 

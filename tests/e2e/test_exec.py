@@ -16,7 +16,7 @@ def test_the_entrypoint_takes_over_the_process_with_the_nodes_place_and_a_free_p
         env = os.environ
         if env["NODE_RANK"] == "0":
             socket.create_server(("127.0.0.1", int(env["MASTER_PORT"])))
-        print(os.getpid(), env["NODE_RANK"], env["NNODES"], env["MASTER_ADDR"], env["MASTER_PORT"], env["GLOO_SOCKET_IFNAME"])
+        print(os.getpid(), *map(env.get, ["NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"]))
         print("RANK" in env, sys.argv[1:], repr(open(f"/proc/self/task/{os.getpid()}/children").read()))
         sys.exit(3)
     """,

@@ -38,11 +38,16 @@ def test_every_node_stops_and_names_the_worker_that_failed(box, ending, status, 
 
 def test_real_gloo_victims_that_exit_first_are_not_blamed(box):
     worker = box.script("""
-        import atexit, torch, torch.distributed as dist
+        import atexit, contextlib, socket, torch, torch.distributed as dist
+        def exit_slowly():
+            for fd in range(3, 999):
+                with contextlib.suppress(OSError), socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    copy.getpeername()
+                    copy.shutdown(socket.SHUT_WR)
+            time.sleep(999)
         dist.init_process_group("gloo")
         if rank == 1:
-            atexit.register(time.sleep, 999)
-            atexit.register(os.closerange, 3, 999)
+            atexit.register(exit_slowly)
             raise ValueError("the true cause")
         dist.all_reduce(torch.ones(1))
     """)
@@ -94,7 +99,7 @@ def test_a_frozen_server_cannot_hold_a_failed_node(box):
         nodes[1].ends_with(6)
     finally:
         os.kill(agent, signal.SIGCONT)
-    nodes[0].ends_with(75)
+    nodes[0].ends_with(6)
 
 
 def test_when_all_ranks_raise_the_report_is_printed_once_and_last(box):
@@ -102,6 +107,15 @@ def test_when_all_ranks_raise_the_report_is_printed_once_and_last(box):
     assert job.err.count("the job failed") == 1
     rank = re.search(r"the job failed: rank (\d)", job.err)[1]
     assert job.err.endswith(f"| ValueError: from {rank}\n")
+
+
+@pytest.mark.parametrize("merged_by", ["a file", "srun"])
+def test_separately_started_nodes_whose_output_merges_report_once(box, merged_by):
+    with (box.directory / "both").open("a+") as both:
+        options = {"stderr": both} if merged_by == "a file" else {"env": {"SLURM_STEP_NUM_TASKS": 2}}
+        nodes = [node.ends_with(5) for node in box.static_job(2, "--no-python", "sh", "-c", "exit 5", **options)]
+        both.seek(0)
+        assert (both.read() + "".join(node.err for node in nodes)).count("the job failed") == 1
 
 
 def test_a_recorded_error_reaches_the_report_and_the_launchers_own_error_file(box):

@@ -43,7 +43,7 @@ def test_ddp_under_a_torch_older_than_the_store(box, started):
         "w.py",
         f"""
         import os, runpy, torch
-        print(torch.__version__[:3], os.environ["TORCHELASTIC_USE_AGENT_STORE"], os.environ["NCCL_ASYNC_ERROR_HANDLING"])
+        print(torch.__version__[:3], *map(os.getenv, ["TORCHELASTIC_USE_AGENT_STORE", "NCCL_ASYNC_ERROR_HANDLING"]))
         runpy.run_path("{TRAIN}", run_name="__main__")
     """,
     )

@@ -148,6 +148,15 @@ def test_a_node_that_does_not_fit_is_refused_and_the_job_is_unharmed(box, flags,
     all_end([*nodes, box.static_node(2, 3, port, "--no-python", "true")])
 
 
+@pytest.mark.parametrize("variable", ["SLURM_PROCID", "JOB_COMPLETION_INDEX"])
+def test_a_schedulers_order_comes_before_the_endpoint_and_the_names(box, lab, variable):
+    flags = ["--nnodes=3", "--rdzv-endpoint=10.1.0.1", *NAME_AND_RANK]
+    nodes = [
+        box.start(*flags, on=host, env={variable: 2 - index}) for index, host in enumerate(lab.hosts("a", "b", "c"))
+    ]
+    assert [node.out for node in all_end(nodes)] == ["a 2\n", "b 1\n", "c 0\n"]
+
+
 def test_a_second_rank_zero_on_another_host_is_refused(box, lab):
     a, b = lab.hosts("a", "b")
     flags = ["--nnodes=2", "--master-addr=10.1.0.1"]

@@ -37,6 +37,14 @@ def test_lines_of_different_ranks_and_nodes_never_mix(box):
     assert [sum(map(len, (line for line in lines if line[0] == rank))) for rank in "0123"] == [2 * 60 * 35010] * 4
 
 
+def test_separately_started_nodes_can_share_a_pipe(box):
+    reading, writing = os.pipe()
+    box.static_job(2, box.script("os.write(1, (str(rank) * 999 + '\\n').encode() * 5000)"), stdout=writing)
+    os.close(writing)
+    with open(reading) as lines:
+        assert sorted(lines) == ["0" * 999 + "\n"] * 5000 + ["1" * 999 + "\n"] * 5000
+
+
 def test_a_partial_line_shows_while_the_worker_waits_and_is_not_run_into(box):
     worker = box.script("""
         if rank == 0:
@@ -103,7 +111,9 @@ def test_output_that_cannot_be_written_is_dropped_with_one_warning(box, sink):
 def test_a_full_log_disk_leaves_the_console_whole(box, lab):
     host = lab.host("a")
     host.sh(f"mkdir {box.directory}/logs; mount -t tmpfs -o size=64k tmpfs {box.directory}/logs")
-    job = box.run("--log-dir=logs", "--tee=3", "--nproc-per-node=2", "--no-python", "seq", 100_000, on=host)
+    job = box.run(
+        "--log-dir", box.directory / "logs", "--tee=3", "--nproc-per-node=2", "--no-python", "seq", 100_000, on=host
+    )
     assert job.err.count("No space left on device") == 1
     assert len(job.out.splitlines()) == 200_000
 

@@ -64,7 +64,7 @@ def test_two_rounds_of_pair_tests_find_the_bad_node(box):
                 reply["result"] = server.accept()[0].recv(9).decode() == request["task"]
         elif request["phase"] == "verify":
             failed = [
-                {node for group in done["groups"] for node in group["nodes"] if not all(r["result"] for r in group["results"])}
+                {n for g in done["groups"] for n in g["nodes"] if not all(r["result"] for r in g["results"])}
                 for done in request["rounds"]
             ]
             if len(failed) < 2:
@@ -73,7 +73,8 @@ def test_two_rounds_of_pair_tests_find_the_bad_node(box):
                 reply["state"] = (request["state"] or 0) + 1
             else:
                 host = request["nodes"][(failed[0] & failed[1]).pop()]["host"]
-                reply["findings"] = [{"id": "bad", "severity": "error", "node": host, "message": f"{request['state']} rounds"}]
+                message = f"{request['state']} rounds"
+                reply["findings"] = [{"id": "bad", "severity": "error", "node": host, "message": message}]
     """,
         ),
     )

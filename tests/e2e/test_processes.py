@@ -11,8 +11,9 @@ from harness import BINARY, children, is_alive, wait_until
 # A child in the worker's group, and a daemon that has left its session and its parent. Both ignore SIGTERM.
 FAMILY = """
     import subprocess
-    subprocess.Popen(["sh", "-c", f"trap '' TERM; echo $$ >c{rank}.tmp; mv c{rank}.tmp child{rank}.pid; exec sleep 999"])
-    subprocess.run(["setsid", "-f", "sh", "-c", f"trap '' TERM; echo $$ >d{rank}.tmp; mv d{rank}.tmp daemon{rank}.pid; exec sleep 999"])
+    stubborn = ["sh", "-c", "trap '' TERM; echo $$ >$0.tmp; mv $0.tmp $0.pid; exec sleep 999"]
+    subprocess.Popen([*stubborn, f"child{rank}"])
+    subprocess.run(["setsid", "-f", *stubborn, f"daemon{rank}"])
     ready()
     wait_for("go")
 """
@@ -78,7 +79,11 @@ def test_user_signals_reach_each_worker_but_not_its_children_and_the_job_goes_on
 
 
 def test_sigterm_on_one_node_gives_every_worker_one_grace_period_with_the_store_up(box):
-    still_served = '    __import__("socket").create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"])))\n    print("store", rank)'
+    still_served = """
+    import socket
+    socket.create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+    print("store", rank)
+    """
     nodes = box.static_job(2, "--shutdown-timeout=999", box.script(ON_SIGTERM + still_served))
     box.pid("rank0"), box.pid("rank1")
     nodes[0].send(signal.SIGTERM)
@@ -94,7 +99,8 @@ def test_sigterm_on_one_node_gives_every_worker_one_grace_period_with_the_store_
 
 def test_the_grace_period_covers_a_stop_after_a_failure_and_a_process_behind_a_wrapper(box):
     inner = box.script(ON_SIGTERM)
-    wrapper = f"if [ $RANK = 0 ]; then {sys.executable} {inner}; true; else until [ -e rank0.pid ]; do sleep .05; done; exit 4; fi"
+    wrapper = f"if [ $RANK = 0 ]; then {sys.executable} {inner}; fi; until [ -e rank0.pid ]; do sleep .05; done"
+    wrapper += "; exit 4"
     job = box.start("--nproc-per-node=2", "--shutdown-timeout=999", "--no-python", "sh", "-c", wrapper)
     box.pid("termed0")
     with pytest.raises(Exception, match="timed out"):
@@ -126,8 +132,8 @@ def test_a_worker_that_outlasts_sigkill_is_named_and_left(box):
     worker = box.pid("rank0")
     # A tracer that asks for the exit event and never answers it holds a killed process, as a driver can.
     seize, trace_exit = 0x4206, 0x40
-    holder = f"import ctypes, time; print(ctypes.CDLL(None).ptrace({seize}, {worker}, 0, {trace_exit}), flush=True); time.sleep(999)"
-    tracer = box.spawn([sys.executable, "-c", holder]).wait_for("\n")
+    holder = f"import ctypes; c = ctypes.CDLL(None); print(c.ptrace({seize}, {worker}, 0, {trace_exit})); c.pause()"
+    tracer = box.spawn([sys.executable, "-uc", f"{holder}; c.pause()"]).wait_for("\n")
     if tracer.out != "0\n":
         pytest.skip("may not trace a process")
     job.send(signal.SIGTERM)
@@ -169,7 +175,8 @@ def test_nohup_is_respected(box):
 
 def test_a_worker_starts_clean(box):
     """Its own session, our stdin and limits, no other descriptor of ours, and no signal blocked."""
-    probe = "read line; echo $line; ulimit -Sn; ls /proc/$$/fd; grep SigBlk /proc/self/status; cut -d' ' -f1,6 /proc/$$/stat"
+    probe = "read line; echo $line; ulimit -Sn; ls /proc/$$/fd; grep SigBlk /proc/self/status"
+    probe += '; cut -d" " -f1,6 /proc/$$/stat'
     command = f'ulimit -Sn 777; echo typed | {BINARY} --no-python sh -c "$0" 9</dev/null'
     *lines, session = box.spawn(["sh", "-c", command, probe]).ends_with(0).out.splitlines()
     assert lines == ["typed", "777", "0", "1", "2", "SigBlk:\t0000000000000000"]

@@ -76,7 +76,7 @@ def test_every_flag_survives_a_value_that_makes_no_sense(box):
     for flag in re.findall(r"^  (?:-\w, )?(--[a-z-]+) \S", box.run("--help").out, re.MULTILINE):
         launch = box.start(flag, "-1:/x", "--no-python", "true")
         assert launch.process.wait() in (0, 2), flag
-        assert launch.process.returncode == 0 or "-1" in one_line(launch)
+        assert launch.process.returncode == 0 or flag.lstrip("-") in one_line(launch)
 
 
 def test_a_bad_variable_is_named(box):

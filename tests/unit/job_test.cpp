@@ -193,6 +193,18 @@ TEST_CASE("the first failure gives way to one that explains more, and never to o
   CHECK(job.last<message::End>(0).status == 7);
 }
 
+TEST_CASE("a node lost during a stop becomes the cause only if there was no better one") {
+  for (const auto& [kind, status] : {std::pair(FailureKind::communication, 75), std::pair(FailureKind::error, 1)}) {
+    Scenario job(nodes(2, 2));
+    job.run();
+    job.fail(0, kind, 1);
+    job.pass(4s);
+    job.hang_up(1);
+    job.all_gone();
+    CHECK(job.last<message::End>(0).status == status);
+  }
+}
+
 TEST_CASE("restarts share one budget and one number, and each empties the store") {
   Scenario job(nodes(2, 2, 1));
   job.run();
