@@ -4,6 +4,7 @@ project(gpulaunch VERSION 0.1.0 LANGUAGES CXX)
 option(BUILD_TESTING "Build the unit tests and the tests' stand-in libraries" ON)
 option(GPULAUNCH_WERROR "Treat compiler warnings as errors" OFF)
 option(GPULAUNCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(CMAKE_UNITY_BUILD "Compile each part as one file" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -41,7 +42,7 @@ target_link_libraries(core PUBLIC dependencies)
 embed(core kernels fatbin "${fatbin}")
 embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
 
-# Most of the compiler's and the linter's time goes on Asio and JSON. With CMAKE_UNITY_BUILD, a part reads them once.
+# Most of the compiler's and the linter's time goes on Asio and JSON. In a unity build, a part reads them once.
 set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
         launcher/process launcher/rendezvous launcher/report launcher/store kernels plugins)

@@ -1,6 +1,7 @@
 #include "launcher/rendezvous/server.hpp"
 
 #include "launcher/base/socket.hpp"
+#include "launcher/base/text.hpp"
 #include "launcher/rendezvous/wire.hpp"
 #include "launcher/report/log.hpp"
 
