@@ -258,6 +258,8 @@ class Agent {
   }
 
   void on_failure(int attempt, Failure failure) {
+    // A worker without peers lost some connection of its own.
+    if (failure.kind == FailureKind::communication && place_->world_size == 1) failure.kind = FailureKind::error;
     send(message::WorkerFailed{attempt, failure});
     if (failure_ || told_to_stop_ || interrupted_ || finishing_) return;
     failure_ = std::move(failure);

@@ -22,7 +22,9 @@ constexpr auto after_a_failure = 1s;
 std::string path_of(const Fd& file) { return text("/proc/self/fd/{}", file.get()); }
 
 void be_rank(const kernels::RankTask& task, const Fd& log, JsonLines& parent) {
-  // The only differences from the workers' environment. They change what NCCL says, not what it does.
+  // The only differences from the workers' environment. They change what NCCL says and when it returns, not its
+  // choices.
+  ::setenv("NCCL_COMM_BLOCKING", "1", 1);
   ::setenv("NCCL_DEBUG", "INFO", 1);
   ::setenv("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV,NET,P2P,SHM", 1);
   ::setenv("NCCL_DEBUG_FILE", path_of(log).c_str(), 1);

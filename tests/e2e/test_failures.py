@@ -73,6 +73,7 @@ def test_a_later_exit_that_explains_more_is_preferred(box, later, status):
 
 def test_with_only_lost_connections_the_cause_is_called_unknown(box):
     assert "the cause is unknown" in same_report(box.static_job(2, box.script(RESET)), 1)
+    assert "the job failed: rank 0" in box.run(box.script(RESET), status=1).err
 
 
 @pytest.mark.parametrize("victim", [0, 2])

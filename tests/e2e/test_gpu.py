@@ -53,6 +53,11 @@ def test_three_ranks_pass_the_nccl_check_and_train_over_nccl(box):
     torch.testing.assert_close(trained, alone, rtol=0, atol=1e-5)
 
 
+def test_a_user_who_asks_for_nonblocking_nccl_gets_no_false_alarm(box):
+    report = box.run("doctor", "--json", "--nodes=2", env={"NCCL_COMM_BLOCKING": 0}).json
+    assert (report["findings"], health_details(report)["ranks"]) == ([], 2)
+
+
 def test_discovery_agrees_with_torch(box):
     report = box.run("doctor", "--json").json
     (gpu,) = report["inventory"]["gpus"]
