@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import children, is_alive
+from harness import children, is_alive, wait_until
 
 RESET = "raise RuntimeError('[gloo/transport/tcp/pair.cc:534] Connection reset by peer')"
 
@@ -87,7 +87,7 @@ def test_a_lost_node_is_named_and_outranks_its_victims(box, lab, victim):
     workers = [box.pid(f"rank{rank}") for rank in range(3)]
     nodes.pop(victim).send(signal.SIGKILL)
     assert f"the job lost the node {'abc'[victim]}" in same_report(nodes, 75)
-    assert not any(map(is_alive, workers))
+    wait_until(lambda: not any(map(is_alive, workers)), "the lost node to clear up")
 
 
 def test_a_frozen_server_cannot_hold_a_failed_node(box):
