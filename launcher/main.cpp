@@ -11,9 +11,12 @@
 #include "launcher/cli/help.hpp"
 #include "launcher/inventory/devices.hpp"
 #include "launcher/inventory/gpus.hpp"
+#include "launcher/inventory/machine.hpp"
+#include "launcher/inventory/snapshot.hpp"
 #include "launcher/inventory/system.hpp"
 #include "launcher/process/keeper.hpp"
 #include "launcher/process/probe.hpp"
+#include "launcher/tools/tools.hpp"
 #include "plugins/cuda_compat/plugin.hpp"
 #include "plugins/health/plugin.hpp"
 #include "plugins/network/plugin.hpp"
@@ -50,8 +53,18 @@ Surroundings look_around(const Environment& env) {
                     .is_init = ::getpid() == 1,
                     .fresh_id = random_uuid()};
   if (!env.contains("MASTER_ADDR")) return here;
-  for (const auto& nic : read_nics("/")) append(here.own_addresses, collect(nic.addresses, &InterfaceAddress::address));
+  for (const auto& nic : read_nics(Tree()))
+    append(here.own_addresses, collect(nic.addresses, &InterfaceAddress::address));
   return here;
+}
+
+void check_sources(const Settings& settings) {
+  for (const auto& plugin : builtin_plugins()) {
+    if (plugin.check_site != nullptr) plugin.check_site(job_info(settings));
+  }
+  const Tree tree(settings.sysroot);
+  if (!tree.is_live() && !read_snapshot_manifest(tree) && !tree.exists("/sys"))
+    throw UsageError(text("--sysroot: {} is not a snapshot: it has no sys directory", settings.sysroot));
 }
 
 // Better now than after the checks, or after a night's training.
@@ -81,7 +94,6 @@ std::vector<int> signals_to_forward(const Settings& settings) {
 }
 
 int launch(const Settings& settings, const Environment& env) {
-  log::route_to([](const std::string& line) { write_all(STDERR_FILENO, line); }, settings.verbosity);
   auto placement = place(settings, look_around(env));
   check_destinations(settings);
   Keeper keeper(signals_to_forward(settings));
@@ -121,7 +133,13 @@ int run(const Strings& words) {
   add_variables(options, env);
   auto configuration =
       options.contains("config") ? load_configuration(options["config"].value, env) : default_configuration();
-  return launch(make_settings(std::move(arguments), std::move(configuration), env), env);
+  const auto settings = make_settings(std::move(arguments), std::move(configuration), env);
+  check_sources(settings);
+  raise_memlock_limit();
+  log::route_to([](const std::string& line) { write_all(STDERR_FILENO, line); }, settings.verbosity);
+  if (settings.tool == Tool::topo) return print(show_topology(settings, env));
+  if (settings.tool == Tool::snapshot) return print(take_snapshot(settings, builtin_plugins(), env));
+  return launch(settings, env);
 }
 
 }  // namespace

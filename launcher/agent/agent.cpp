@@ -363,7 +363,7 @@ class Agent {
 
     const bool hands_over = settings_.workers.exec && from_server && ending.status == exit_status::success;
     const bool has_the_word = (!from_server || speaks()) && (setup_.console.claim_final_report() || from_server);
-    co_await run_last_hooks(ending, hands_over);
+    co_await run_last_hooks(ending, hands_over, has_the_word && !ending.told_by_another);
     if (has_the_word) {
       announcer_.ended(ending);
       co_await announcer_.write_files();
@@ -385,10 +385,10 @@ class Agent {
     leave(hands_over && interrupted_ ? interrupted_->status : status_);
   }
 
-  Async<> run_last_hooks(const message::End& ending, bool hands_over) {
+  Async<> run_last_hooks(const message::End& ending, bool hands_over, bool reported_here) {
     const Json failure = ending.failure ? Json(*ending.failure) : Json();
     if (ending.failure) {
-      const auto diagnosis = co_await node_.diagnose(failure);
+      const auto diagnosis = co_await node_.diagnose(failure, reported_here);
       announcer_.found(diagnosis, true);
     }
     if (hands_over) co_return;

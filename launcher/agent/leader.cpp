@@ -11,6 +11,18 @@ constexpr std::size_t max_rounds = 128;
 constexpr int timeouts_in_a_phase = 10;
 constexpr double wiring_seconds = 30;
 
+void add_summary(CheckReport& report, const std::string& plugin, Phase phase, const Reply& verdict) {
+  if (!verdict.summary.empty() || !verdict.details.is_null())
+    report.summaries.push_back({plugin, phase, verdict.summary, verdict.details});
+}
+
+Plans plans_for(std::size_t node, const Reply& verdict) {
+  Plans plans;
+  plans.plan = verdict.plan;
+  if (!verdict.node_plans.empty()) plans.node_plan = verdict.node_plans[node];
+  return plans;
+}
+
 }  // namespace
 
 Async<CheckReport> rehearse(Node& node, const Settings& settings) {
@@ -21,13 +33,11 @@ Async<CheckReport> rehearse(Node& node, const Settings& settings) {
   Request request;
   request.nodes.push_back(node.info());
   for (auto& plugin : node.plugins()) {
+    request.checks = report.summaries;
     const auto answer = co_await node.decide(plugin, request);
-    const auto& reply = answer.reply;
-    append(report.findings, reply.findings);
-    plans[plugin.name()].plan = reply.plan;
-    if (!reply.node_plans.empty()) plans[plugin.name()].node_plan = reply.node_plans.front();
-    if (!reply.summary.empty())
-      report.summaries.push_back({plugin.name(), Phase::choose, reply.summary, reply.details});
+    append(report.findings, answer.reply.findings);
+    plans[plugin.name()] = plans_for(0, answer.reply);
+    add_summary(report, plugin.name(), Phase::choose, answer.reply);
   }
   const auto configured = co_await node.configure(std::move(plans));
   append(report.findings, configured);
@@ -93,6 +103,7 @@ Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
   Request request;
   request.phase = phase;
   request.nodes = nodes_;
+  request.checks = report_.summaries;
   request.plan = choices_[plugin.name()].plan;
   const auto deadline = Clock::now() + timeouts_in_a_phase * from_seconds(plugin.timeout());
   while (request.rounds.size() <= max_rounds && Clock::now() < deadline) {
@@ -125,9 +136,7 @@ Async<> Leader::measure(const PluginRunner& plugin, PluginRound& round) {
 }
 
 void Leader::take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict) {
-  if (!verdict.summary.empty() || !verdict.details.is_null()) {
-    report_.summaries.push_back({plugin.name(), phase, verdict.summary, verdict.details});
-  }
+  add_summary(report_, plugin.name(), phase, verdict);
   consider_leaving_out(plugin.name(), verdict.exclude);
   if (phase == Phase::choose) choices_[plugin.name()] = std::move(verdict);
 }
@@ -160,11 +169,7 @@ Async<> Leader::configure() {
   order.step = Step::configure;
   auto groups = everyone(order);
   for (std::size_t node = 0; node < nodes_.size(); ++node) {
-    for (const auto& [plugin, choice] : choices_) {
-      auto& plans = groups.front().orders[node].plans[plugin];
-      plans.plan = choice.plan;
-      if (!choice.node_plans.empty()) plans.node_plan = choice.node_plans[node];
-    }
+    for (const auto& [plugin, choice] : choices_) groups.front().orders[node].plans[plugin] = plans_for(node, choice);
   }
   co_await run_round(std::move(groups), longest_decision_seconds(node_));
 }

@@ -14,7 +14,11 @@ constexpr std::size_t max_probe_reply = 16U << 20U;
 
 SystemQuery system_query(const Settings& settings) {
   const auto& workers = settings.workers;
-  if (settings.mode != Mode::run) return {.wants_packages = true};
+  if (settings.mode != Mode::run) {
+    return {.wants_packages = true,
+            .sysroot = settings.sysroot,
+            .will_connect = settings.mode == Mode::doctor && settings.rendezvous.nodes.max > 1};
+  }
   const auto& first = workers.entrypoint.front();
   if (workers.launch == Launch::program) return {.program = first};
   // Python's own options, and a name with a macro in it, are not paths.
@@ -43,16 +47,13 @@ Node::Node(Loop& loop, Reaper& reaper, const Settings& settings, const std::vect
 
 Request Node::request_for(Hook hook, const std::string& plugin) const {
   Request request{.hook = hook,
-                  .job = {.command = settings_.mode,
-                          .check = settings_.checks.level,
-                          .repair = settings_.checks.repair,
-                          .python = settings_.workers.launch != Launch::program,
-                          .asked_for_gpus = settings_.workers.per == WorkersPer::gpu},
+                  .job = job_info(settings_),
                   .node = info_,
                   .env = variables_.env(),
                   .scratch = scratch_,
                   .inventory = inventory_,
-                  .failure = failure_};
+                  .failure = failure_,
+                  .reports_failure = reports_failure_};
   if (const auto plans = plans_.find(plugin); plans != plans_.end()) {
     request.plan = plans->second.plan;
     request.node_plan = plans->second.node_plan;
@@ -115,18 +116,22 @@ Async<> Node::discover() {
   const auto started = Clock::now();
   const auto deadline = started + from_seconds(settings_.checks.timeout_seconds);
   Call system(loop_, reaper_, {.argv = probe_command("system"), .env = variables_.env()}, max_probe_reply);
-  Call gpus(loop_, reaper_, {.argv = probe_command("gpus"), .env = variables_.env()}, max_probe_reply);
   system.send(dump_json(system_query(settings_)) + '\n', true);
-  gpus.send("{}\n", true);
-  probes_ = {&system, &gpus};
+  probes_ = {&system};
+  std::optional<Call> gpus;
+  if (settings_.sysroot.empty()) {
+    probes_.insert(&gpus.emplace(loop_, reaper_, Command{probe_command("gpus"), variables_.env()}, max_probe_reply));
+    gpus->send("{}\n", true);
+  }
   ++busy_;
   const auto system_outcome = co_await system.wait(deadline);
-  const auto gpus_outcome = co_await gpus.wait(deadline);
+  CallOutcome gpus_outcome;
+  if (gpus) gpus_outcome = co_await gpus->wait(deadline);
   --busy_;
   probes_.clear();
   changed_.notify();
   take_system(system_outcome);
-  take_gpus(gpus_outcome);
+  if (gpus) take_gpus(gpus_outcome);
   log::debug(text("{}: discovery took {:.3f} s", info_.host, to_seconds(Clock::now() - started)));
 }
 
@@ -182,6 +187,7 @@ Async<Answer> Node::decide(PluginRunner& plugin, Request request) {
   full.nodes = std::move(request.nodes);
   full.rounds = std::move(request.rounds);
   full.state = std::move(request.state);
+  full.checks = std::move(request.checks);
   full.plan = std::move(request.plan);
   return call(plugin, std::move(full));
 }
@@ -215,7 +221,8 @@ Async<Findings> Node::configure(std::map<std::string, Plans> plans) {
   return ask_all(Hook::configure);
 }
 
-Async<Findings> Node::diagnose(Json failure) {
+Async<Findings> Node::diagnose(Json failure, bool reported_here) {
+  reports_failure_ = reported_here;
   failure_ = std::move(failure);
   return ask_all(Hook::diagnose);
 }

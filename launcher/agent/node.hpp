@@ -25,7 +25,7 @@ class Node {
   void deliver(const Exchanged& exchanged);
   // Starts again from the prepared environment, so it may be repeated when the membership changes.
   Async<Findings> configure(std::map<std::string, Plans> plans);
-  Async<Findings> diagnose(Json failure);
+  Async<Findings> diagnose(Json failure, bool reported_here);
   Async<Findings> clean_up(Json failure);
 
   // Ends the calls in progress.
@@ -67,6 +67,7 @@ class Node {
   std::vector<std::vector<int>> worker_cpus_;
   std::map<std::string, Plans> plans_;
   Json failure_;
+  bool reports_failure_ = false;
 
   std::set<Call*> probes_;
   Condition changed_;

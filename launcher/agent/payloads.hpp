@@ -75,14 +75,6 @@ struct Wiring {
 };
 GPULAUNCH_JSON(Wiring, store_is_served, master_host, master_port, rank_zero_host, jax_port, server_address)
 
-struct PluginSummary {
-  std::string plugin;
-  Phase phase = Phase::choose;
-  std::string summary;
-  Json details;
-};
-GPULAUNCH_JSON(PluginSummary, plugin, phase, summary, details)
-
 // In the Verdict, for every node.
 struct CheckReport {
   Findings findings;

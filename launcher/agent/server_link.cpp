@@ -53,7 +53,7 @@ Async<> ServerLink::resolve() {
   // A pod's own service name often resolves only once the pod is ready.
   if (addresses_.empty() && first_label(host) == first_label(host_name())) addresses_.emplace_back("127.0.0.1");
 
-  const auto nics = std::ranges::all_of(addresses_, is_loopback_address) ? std::vector<Nic>() : read_nics("/");
+  const auto nics = std::ranges::all_of(addresses_, is_loopback_address) ? std::vector<Nic>() : read_nics(Tree());
   Strings ours;
   for (const auto& address : addresses_) {
     if (IpAddress::parse(address).value_or(IpAddress()).is_unspecified()) {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 
@@ -31,6 +32,11 @@ std::optional<std::string> lookup(const Environment& env, const std::string& nam
 }
 
 std::string value_of(const Environment& env, const std::string& name) { return lookup(env, name).value_or(""); }
+
+bool is_variable_name(const std::string& name) {
+  return !name.empty() && std::isdigit(static_cast<unsigned char>(name.front())) == 0 &&
+         std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+}
 
 std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> name{};

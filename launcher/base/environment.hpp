@@ -16,6 +16,7 @@ Strings environment_entries(const Environment& env);
 std::optional<std::string> lookup(const Environment& env, const std::string& name);
 // Empty when unset.
 std::string value_of(const Environment& env, const std::string& name);
+bool is_variable_name(const std::string& name);
 std::string host_name();
 // Equal for all containers and namespaces on one running kernel.
 std::string machine_id();

@@ -35,7 +35,7 @@ class Parser {
   explicit Parser(const Strings& words) : words_(words) {}
 
   Arguments parse() {
-    if (more() && (peek() == "doctor" || peek() == "env")) result_.subcommand = take();
+    if (more() && has(subcommands, peek())) result_.subcommand = take();
     while (more() && peek().size() > 1 && peek().starts_with('-') && peek() != "--") {
       const auto& word = take();
       if (word.starts_with("--")) {

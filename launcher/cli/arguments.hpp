@@ -1,9 +1,13 @@
 #pragma once
 
+#include <array>
+
 #include "launcher/base/environment.hpp"
 #include "launcher/cli/options.hpp"
 
 namespace gpulaunch {
+
+inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot"};
 
 struct Arguments {
   std::string subcommand;  // empty for a run

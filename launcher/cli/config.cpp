@@ -1,15 +1,12 @@
 #include "launcher/cli/config.hpp"
 
-#define TOML_HEADER_ONLY 1
-#include <toml++/toml.h>
-
-#include <cerrno>
 #include <cmath>
 #include <sstream>
 
 #include "configs/default_toml.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/cli/toml.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -33,7 +30,7 @@ class ConfigReader {
   ConfigReader(fs::path path, const Environment& env) : path_(std::move(path)), env_(env) {}
 
   Configuration read(std::string_view source) {
-    const auto root = parse(source);
+    const auto root = parse_toml(source, path_);
     Configuration configuration = default_configuration();
     known_ = configuration.plugins;
     for (const auto& [key, node] : root) {
@@ -46,38 +43,19 @@ class ConfigReader {
   }
 
  private:
-  [[nodiscard]] std::string place(const toml::source_region& where) const {
-    return text("{}:{}:{}", path_.string(), where.begin.line, where.begin.column);
-  }
-
-  [[noreturn]] void fail(const toml::source_region& where, const std::string& problem) const {
-    throw UsageError(text("{}: {}", place(where), problem));
-  }
-
-  [[nodiscard]] toml::table parse(std::string_view source) const {
-    if (contains(source, std::string_view("\0", 1))) {
-      throw UsageError(text("{} holds NUL bytes, as a UTF-16 file does. Save it as UTF-8", path_.string()));
-    }
-    try {
-      return toml::parse(source);
-    } catch (const toml::parse_error& error) {
-      fail(error.source(), std::string(error.description()));
-    }
-  }
-
   [[nodiscard]] std::string scalar_text(const toml::node& node, std::string_view key) const {
     if (const auto* string = node.as_string()) return string->get();
     if (const auto* boolean = node.as_boolean()) return boolean->get() ? "true" : "false";
     if (const auto* integer = node.as_integer()) return std::to_string(integer->get());
     if (const auto* number = node.as_floating_point()) return text("{}", number->get());
-    fail(node.source(), text("'{}' takes text, a number, true or false", key));
+    fail_at(node.source(), text("'{}' takes text, a number, true or false", key));
   }
 
   void read_setting(const toml::key& key, const toml::node& node, GivenOptions& options) const {
     if (key == "version") {
       if (node.value<std::int64_t>() != config_version) {
-        fail(node.source(),
-             text("this gpulaunch reads version {0} of the configuration, written as version = {0}", config_version));
+        fail_at(node.source(), text("this gpulaunch reads version {0} of the configuration, written as version = {0}",
+                                    config_version));
       }
       return;
     }
@@ -92,21 +70,21 @@ class ConfigReader {
         if (settable(candidate)) keys.emplace_back(candidate.name);
       }
       const auto suggestion = did_you_mean(replace_all(key.str(), "_", "-"), keys);
-      fail(key.source(),
-           text("unknown key '{}'{}", key.str(), suggestion.empty() ? "; keys are the flags' names" : suggestion));
+      fail_at(key.source(),
+              text("unknown key '{}'{}", key.str(), suggestion.empty() ? "; keys are the flags' names" : suggestion));
     }
-    if (options.contains(option->name)) fail(key.source(), text("'{}' is set twice", option->name));
+    if (options.contains(option->name)) fail_at(key.source(), text("'{}' is set twice", option->name));
     Strings items;
     if (const auto* array = node.as_array()) {
       for (const auto& item : *array) items.push_back(replace_all(scalar_text(item, key.str()), ",", ",,"));
     } else {
       items.push_back(scalar_text(node, key.str()));
     }
-    give(options, *option, {join(items, ","), text("{}: {}", place(node.source()), key.str()), Source::file});
+    give(options, *option, {join(items, ","), text("{}: {}", place_of(node.source()), key.str()), Source::file});
   }
 
   [[nodiscard]] const toml::table& as_table(const toml::node& node, std::string_view name) const {
-    if (!node.is_table()) fail(node.source(), text("'{}' must be a table, as in [plugin.health]", name));
+    if (!node.is_table()) fail_at(node.source(), text("'{}' must be a table, as in [plugin.health]", name));
     return *node.as_table();
   }
 
@@ -128,9 +106,9 @@ class ConfigReader {
     for (const auto& [key, value] : table) {
       if (key == "timeout") {
         spec->timeout = value.value<double>();
-        if (!(spec->timeout > 0.0)) fail(value.source(), "'timeout' takes a number of seconds above 0");
+        if (!(spec->timeout > 0.0)) fail_at(value.source(), "'timeout' takes a number of seconds above 0");
       } else if (key == "required") {
-        if (!value.is_boolean()) fail(value.source(), "'required' takes true or false");
+        if (!value.is_boolean()) fail_at(value.source(), "'required' takes true or false");
         spec->required = value.value_or(false);
       } else if (builtin && spec->settings.contains(key.str())) {
         read_builtin_setting(spec->settings[std::string(key.str())], key, value);
@@ -146,7 +124,7 @@ class ConfigReader {
     try {
       return to_json_value(table);
     } catch (const std::exception& error) {
-      fail(table.source(), "these settings have no JSON form: " + json_problem(error));
+      fail_at(table.source(), "these settings have no JSON form: " + json_problem(error));
     }
   }
 
@@ -154,7 +132,7 @@ class ConfigReader {
   void read_builtin_setting(Json& setting, const toml::key& key, const toml::node& value) const {
     const double number = value.value_or(0.0);
     if (std::isnan(number) || number <= 0 || number > 4096)
-      fail(value.source(), text("'{}' takes a number above 0, up to 4096", key.str()));
+      fail_at(value.source(), text("'{}' takes a number above 0, up to 4096", key.str()));
     setting = number;
   }
 
@@ -168,20 +146,21 @@ class ConfigReader {
     if (hint.empty() && (find_option(key.str()) != nullptr || key == "plugins"))
       hint = "; move it above the first [table]";
     if (hint.empty()) hint = "; it takes " + join(keys, ", ");
-    fail(key.source(), text("unknown key '{}' in [plugin.{}]{}", key.str(), spec.name, hint));
+    fail_at(key.source(), text("unknown key '{}' in [plugin.{}]{}", key.str(), spec.name, hint));
   }
 
   [[nodiscard]] PluginSpec external_plugin(const std::string& name, const toml::node* command,
                                            const toml::source_region& where) const {
-    if (!is_plugin_name(name)) fail(where, text("'{}' cannot name a plugin; use letters, digits, _ and -", name));
+    if (!is_plugin_name(name)) fail_at(where, text("'{}' cannot name a plugin; use letters, digits, _ and -", name));
     if (command != nullptr) return {name, read_command(*command)};
     const auto program = text("{}{}", program_prefix, name);
     if (const auto beside = directory() / program; is_executable(beside)) return {name, {beside}};
     if (const auto on_path = find_on_path(program, env_)) return {name, {*on_path}};
     const auto names = collect(known_, &PluginSpec::name);
     const auto suggestion = did_you_mean(name, names);
-    fail(where, text("unknown plugin '{}' (it has no `command`, and no {} is in {} or on the PATH){}", name, program,
-                     directory().string(), suggestion.empty() ? "; known plugins: " + join(names, ", ") : suggestion));
+    fail_at(where,
+            text("unknown plugin '{}' (it has no `command`, and no {} is in {} or on the PATH){}", name, program,
+                 directory().string(), suggestion.empty() ? "; known plugins: " + join(names, ", ") : suggestion));
   }
 
   [[nodiscard]] Strings read_command(const toml::node& node) const {
@@ -191,14 +170,14 @@ class ConfigReader {
     } else if (node.is_string()) {
       command.push_back(scalar_text(node, "command"));
     }
-    if (command.empty()) fail(node.source(), "'command' takes a program, or a list of a program and its arguments");
+    if (command.empty()) fail_at(node.source(), "'command' takes a program, or a list of a program and its arguments");
     auto& program = command.front();
     const auto beside = (directory() / program).lexically_normal();
     if (is_executable(beside)) {
       program = beside;
     } else if (contains(program, "/") || !find_on_path(program, env_)) {
-      fail(node.source(), text("{} is {}", beside.string(),
-                               path_exists(beside) ? "not executable" : "not there, and not on the PATH"));
+      fail_at(node.source(), text("{} is {}", beside.string(),
+                                  path_exists(beside) ? "not executable" : "not there, and not on the PATH"));
     }
     return command;
   }
@@ -206,12 +185,12 @@ class ConfigReader {
   std::vector<PluginSpec> read_plugin_list(const toml::node& node) {
     const auto* names = node.as_array();
     if (names == nullptr)
-      fail(node.source(), "'plugins' is a list of names; for a plugin's table, write [plugin.NAME]");
+      fail_at(node.source(), "'plugins' is a list of names; for a plugin's table, write [plugin.NAME]");
     std::vector<PluginSpec> plugins;
     for (const auto& entry : *names) {
       const auto name = scalar_text(entry, "plugins");
       if (find_by(plugins, &PluginSpec::name, name) != nullptr)
-        fail(entry.source(), text("plugin '{}' is listed twice", name));
+        fail_at(entry.source(), text("plugin '{}' is listed twice", name));
       const auto* spec = find_by(known_, &PluginSpec::name, name);
       plugins.push_back(spec != nullptr ? *spec : external_plugin(name, nullptr, entry.source()));
     }
@@ -241,13 +220,7 @@ Configuration parse_configuration(std::string_view source, const fs::path& path,
 }
 
 Configuration load_configuration(const fs::path& path, const Environment& env) {
-  const auto source = read_file(path, max_config_size + 1);
-  if (!source) {
-    const auto reason = error_text(errno);
-    throw UsageError(text("cannot read the configuration {}: {}", path.string(), reason));
-  }
-  if (source->size() > max_config_size) throw UsageError(text("{} is over the limit of 1 MiB", path.string()));
-  return parse_configuration(*source, path, env);
+  return parse_configuration(read_toml_file(path, "the configuration"), path, env);
 }
 
 }  // namespace gpulaunch

@@ -10,8 +10,6 @@
 
 namespace gpulaunch {
 
-inline constexpr std::size_t max_config_size = 1U << 20U;
-
 struct Configuration {
   GivenOptions options;
   std::vector<PluginSpec> plugins;  // in the order in which they run

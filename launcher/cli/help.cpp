@@ -4,7 +4,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/cli/options.hpp"
+#include "launcher/cli/arguments.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -16,6 +16,8 @@ Usage:
   gpulaunch [flags] SCRIPT [args]   Run a job. Takes every torchrun flag
   gpulaunch doctor [flags]          The same checks with no training, on one node or many
   gpulaunch env [flags]             Print this node's variables, each with its reason
+  gpulaunch topo [flags]            Show GPUs, NICs and RDMA ports, and how near each other they are
+  gpulaunch snapshot [flags] DIR    Save what discovery reads, for a bug report; --sysroot DIR replays it
 
 Examples:
   gpulaunch --nodes 3 train.py --epochs 2
@@ -63,8 +65,8 @@ std::string help_text() {
 }
 
 std::string completion_script(const std::string& shell) {
-  auto bash =
-      text("complete -o default -W 'doctor env {}' gpulaunch\n", join(collect(all_options(), &Option::flag), " "));
+  auto bash = text("complete -o default -W '{} {}' gpulaunch\n", join({subcommands.begin(), subcommands.end()}, " "),
+                   join(collect(all_options(), &Option::flag), " "));
   if (shell == "bash") return bash;
   if (shell == "zsh") return "autoload -U +X bashcompinit && bashcompinit\n" + bash;
   if (shell == "tcsh") {

@@ -34,8 +34,11 @@ constexpr auto option_table = std::to_array<Option>({
     {"ignore", ours, checks, "FINDING_ID", "Launch despite this finding. May be repeated"},
     {"check-timeout", ours, checks, "SECONDS", "The limit for each probe and plugin call (60)"},
     {"no-repair", ours, checks, "", "Report a broken library path, and leave it as it is"},
+    {"require-rdma", ours, checks, "", "Stop, rather than let the job's traffic go over TCP"},
+    {"platform", ours, checks, "NAME|none", "Use this platform's profile, and not the one that is recognised"},
+    {"sysroot", ours, checks, "DIR", "With doctor, env and topo: look at a snapshot, and not at this machine"},
     {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
-    {"json", command_line_only, checks, "", "With doctor and env: print that JSON"},
+    {"json", command_line_only, checks, "", "With doctor, env and topo: print that JSON"},
 
     {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},
     {"no-python", torchrun, entrypoint, "", "SCRIPT is a program"},
@@ -62,6 +65,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"logs-specs", torchrun_no_pet, torchrun_only, "default", "Use the output flags"},
 
     {"config", ours, general, "FILE", "A TOML file of settings and plugins"},
+    {"site-dir", ours, general, "DIR", "Where a site's own platform profiles are (/etc/gpulaunch)"},
     {"quiet", ours, general, "", "Print only warnings and errors"},
     {"verbose", ours, general, "", "Also print each variable's reason, and how long each step took"},
     {"print-completion", torchrun_no_pet, general, "SHELL", "Print completion for bash, zsh or tcsh"},

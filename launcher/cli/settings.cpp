@@ -196,7 +196,13 @@ OutputSettings read_output(const Lookup& given, const Environment& env) {
 }
 
 CheckSettings read_checks(const Lookup& given, std::vector<PluginSpec> plugins) {
-  CheckSettings settings{.repair = !given.on("no-repair"), .plugins = std::move(plugins)};
+  CheckSettings settings;
+  settings.repair = !given.on("no-repair");
+  settings.require_rdma = given.on("require-rdma");
+  settings.plugins = std::move(plugins);
+  if (const auto* platform = given("platform")) settings.platform = lower(platform->value);
+  if (settings.require_rdma && find_by(settings.plugins, &PluginSpec::name, "network") == nullptr)
+    reject(*given("require-rdma"), "this needs the network plugin, which `plugins` leaves out");
   if (const auto* level = given("check"))
     settings.level = read_json_enum<CheckLevel>(to_choice(*level, {"off", "quick", "full"}));
   if (const auto* timeout = given("check-timeout")) settings.timeout_seconds = to_duration(*timeout);
@@ -223,6 +229,28 @@ void refuse_supervision_with_exec(const Lookup& given, const Settings& settings)
   }
 }
 
+std::string to_directory(const Given& given) {
+  std::error_code ignored;
+  if (!fs::is_directory(given.value, ignored)) reject(given, text("{} is not a directory", given.value));
+  return real_path(given.value);
+}
+
+void check_operands(const Lookup& given, const std::string& subcommand, Settings& settings) {
+  auto& operands = settings.workers.entrypoint;
+  const bool has_one = !operands.empty() && !operands.front().empty();
+  if (settings.mode == Mode::run) {
+    if (!has_one) throw UsageError("no script to run; see gpulaunch --help");
+    if (settings.json) throw UsageError("--json is for doctor, env and topo. A run writes the same with --report FILE");
+    if (const auto* sysroot = given("sysroot"))
+      reject(*sysroot, "this is for doctor, env and topo. A job runs on this machine");
+  } else if (settings.tool == Tool::snapshot) {
+    if (!has_one || operands.size() > 1) throw UsageError("gpulaunch snapshot takes one directory, after any flags");
+    settings.snapshot_dir = operands.front();
+  } else if (!operands.empty()) {
+    throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", subcommand, operands.front()));
+  }
+}
+
 }  // namespace
 
 Settings make_settings(Arguments arguments, Configuration configuration, const Environment& env) {
@@ -233,7 +261,8 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
 
   // Not one braced initialiser: when a field throws, GCC 12 destroys the skipped ones before it twice.
   Settings settings;
-  settings.mode = enum_named<Mode>(arguments.subcommand).value_or(Mode::run);
+  settings.tool = enum_named<Tool>(arguments.subcommand).value_or(Tool::none);
+  settings.mode = settings.tool != Tool::none ? Mode::env : enum_named<Mode>(arguments.subcommand).value_or(Mode::run);
   settings.rendezvous = read_rendezvous(given);
   settings.output = read_output(given, env);
   settings.checks = read_checks(given, std::move(configuration.plugins));
@@ -243,15 +272,23 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   if (given.on("quiet")) settings.verbosity = log::Verbosity::quiet;
   if (given.on("verbose")) settings.verbosity = log::Verbosity::verbose;
 
-  const auto& entrypoint = settings.workers.entrypoint;
-  if (settings.mode == Mode::run) {
-    if (entrypoint.empty() || entrypoint.front().empty()) throw UsageError("no script to run; see gpulaunch --help");
-    if (settings.json) throw UsageError("--json is for doctor and env. A run writes the same with --report FILE");
-  } else if (!entrypoint.empty()) {
-    throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", arguments.subcommand, entrypoint.front()));
-  }
+  if (const auto* directory = given("site-dir")) settings.site_dir = to_directory(*directory);
+  if (const auto* directory = given("sysroot")) settings.sysroot = to_directory(*directory);
+  check_operands(given, arguments.subcommand, settings);
   if (settings.workers.exec) refuse_supervision_with_exec(given, settings);
   return settings;
+}
+
+JobInfo job_info(const Settings& settings) {
+  return {.command = settings.mode,
+          .check = settings.checks.level,
+          .repair = settings.checks.repair,
+          .python = settings.workers.launch != Launch::program,
+          .asked_for_gpus = settings.workers.per == WorkersPer::gpu,
+          .require_rdma = settings.checks.require_rdma,
+          .platform = settings.checks.platform,
+          .site_dir = settings.site_dir,
+          .sysroot = settings.sysroot};
 }
 
 }  // namespace gpulaunch

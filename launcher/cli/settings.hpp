@@ -68,16 +68,26 @@ struct CheckSettings {
   FindingPolicy policy;
   double timeout_seconds = 60;
   bool repair = true;
+  bool require_rdma = false;
+  std::string platform;
   std::vector<PluginSpec> plugins;
 };
 
+// Commands that look at one machine, and take no part in a job.
+enum class Tool { none, topo, snapshot };
+GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot")
+
 struct Settings {
   Mode mode = Mode::run;
+  Tool tool = Tool::none;
   RendezvousSettings rendezvous;
   WorkerSettings workers;
   OutputSettings output;
   CheckSettings checks;
   std::string report_file;
+  std::string site_dir = "/etc/gpulaunch";
+  std::string sysroot;
+  std::string snapshot_dir;
   bool json = false;
   log::Verbosity verbosity = log::Verbosity::normal;
   Strings warnings;  // about settings that were understood, and cannot be honoured
@@ -85,5 +95,7 @@ struct Settings {
 
 // `arguments` already holds the variables. Throws UsageError.
 Settings make_settings(Arguments arguments, Configuration configuration, const Environment& env);
+// The part that plugins see.
+JobInfo job_info(const Settings& settings);
 
 }  // namespace gpulaunch

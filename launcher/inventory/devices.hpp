@@ -1,15 +1,14 @@
-// Reads network and PCI devices from the kernel. `root` is "/" but in tests.
+// Reads network interfaces and the NVIDIA module's state from the kernel.
 #pragma once
 
-#include "launcher/base/files.hpp"
 #include "launcher/inventory/inventory.hpp"
+#include "launcher/inventory/tree.hpp"
 
 namespace gpulaunch {
 
-// Interfaces that are up and have an address.
-std::vector<Nic> read_nics(const fs::path& root);
-std::vector<RdmaPort> read_rdma_ports(const fs::path& root);
-NvidiaHardware read_nvidia_hardware(const fs::path& root);
+// The running system's interfaces that are up and have an address, described by the tree where it has them.
+std::vector<Nic> read_nics(const Tree& tree);
+NvidiaHardware read_nvidia_hardware(const Tree& tree);
 std::string read_network_id();
 
 bool has_address(const std::vector<Nic>& nics, const std::string& address);

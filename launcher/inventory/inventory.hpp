@@ -27,8 +27,18 @@ struct Nic {
   int mtu = 0;
   int speed_mbps = 0;       // as advertised; 0 when unknown
   std::string pci_address;  // empty for a virtual interface
+  bool default_route = false;
 };
-GPULAUNCH_JSON(Nic, name, addresses, running, loopback, tunnel, mtu, speed_mbps, pci_address)
+GPULAUNCH_JSON(Nic, name, addresses, running, loopback, tunnel, mtu, speed_mbps, pci_address, default_route)
+
+// An entry of a RoCE port's address table.
+struct Gid {
+  int index = 0;
+  std::string address;  // an IPv4 address in its own form
+  int roce_version = 1;
+  std::string netdev;
+};
+GPULAUNCH_JSON(Gid, index, address, roce_version, netdev)
 
 struct RdmaPort {
   std::string device;
@@ -39,10 +49,42 @@ struct RdmaPort {
   std::string pci_address;
   std::string unusable;  // why this process cannot open the device; empty when it can
   Strings netdevs;
+  std::optional<std::vector<Gid>> gids;  // of a RoCE port whose table can be read
 
   [[nodiscard]] std::string name() const { return text("{}:{}", device, port); }
+  [[nodiscard]] bool is_roce() const { return link_layer == "Ethernet"; }
+  // EFA and some others have neither link layer, and NCCL's own RDMA transport cannot use them.
+  [[nodiscard]] bool is_verbs() const { return is_roce() || link_layer == "InfiniBand"; }
 };
-GPULAUNCH_JSON(RdmaPort, device, port, active, link_layer, rate_gbps, pci_address, unusable, netdevs)
+GPULAUNCH_JSON(RdmaPort, device, port, active, link_layer, rate_gbps, pci_address, unusable, netdevs, gids)
+
+// A GPU or a network device.
+struct PciDevice {
+  std::string address;
+  std::string id;  // vendor:device
+  bool gpu = false;
+  std::optional<int> numa_node;
+  Strings bridges;              // from the host bridge down
+  Strings redirecting_bridges;  // those where ACS is seen to send peer traffic upstream
+};
+GPULAUNCH_JSON(PciDevice, address, id, gpu, numa_node, bridges, redirecting_bridges)
+
+// Those that anyone may read, and that name a model and not one machine.
+inline constexpr std::array dmi_fields{"sys_vendor", "product_name", "board_vendor", "board_name", "chassis_asset_tag"};
+
+struct Machine {
+  std::map<std::string, std::string> dmi;
+  Strings pci_ids;
+  bool is_virtual = false;
+};
+GPULAUNCH_JSON(Machine, dmi, pci_ids, is_virtual)
+
+// Nothing where there is no limit.
+struct Limits {
+  std::optional<std::uint64_t> memlock_bytes;
+  std::optional<std::uint64_t> free_shm_bytes;
+};
+GPULAUNCH_JSON(Limits, memlock_bytes, free_shm_bytes)
 
 struct Gpu {
   std::string uuid;
@@ -63,8 +105,9 @@ enum class DriverState {
   crashed,  // the probe died in the driver
   hung,
   ready,
+  unopened,  // under --sysroot
 };
-GPULAUNCH_JSON_ENUM(DriverState, "absent", "failed", "crashed", "hung", "ready")
+GPULAUNCH_JSON_ENUM(DriverState, "absent", "failed", "crashed", "hung", "ready", "unopened")
 
 struct CudaDriver {
   DriverState state = DriverState::absent;
@@ -80,9 +123,11 @@ GPULAUNCH_JSON(CudaDriver, state, library, cuda_version, error, problem, nvml_gp
 struct NvidiaHardware {
   std::string module_version;
   int device_nodes = 0;
-  Strings without_driver;  // PCI addresses
+  Strings without_driver;    // PCI addresses
+  bool open_module = false;  // which can export GPU memory as a DMA-BUF
+  bool peer_memory = false;  // nvidia-peermem or its forerunner is loaded
 };
-GPULAUNCH_JSON(NvidiaHardware, module_version, device_nodes, without_driver)
+GPULAUNCH_JSON(NvidiaHardware, module_version, device_nodes, without_driver, open_module, peer_memory)
 
 struct Torch {
   std::string directory;
@@ -111,12 +156,15 @@ struct Inventory {
   std::string network_id;  // equal for nodes that share a loopback interface
   std::vector<Nic> nics;
   std::vector<RdmaPort> rdma_ports;
+  std::vector<PciDevice> pci;
+  Machine machine;
+  Limits limits;
   NvidiaHardware nvidia;
   CudaDriver driver;
   std::vector<Gpu> gpus;  // those that the workers get, in CUDA's order
   PythonEnvironment python;
   std::map<std::string, UserSetting> nccl_conf;
 };
-GPULAUNCH_JSON(Inventory, network_id, nics, rdma_ports, nvidia, driver, gpus, python, nccl_conf)
+GPULAUNCH_JSON(Inventory, network_id, nics, rdma_ports, pci, machine, limits, nvidia, driver, gpus, python, nccl_conf)
 
 }  // namespace gpulaunch

@@ -5,20 +5,28 @@
 
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/devices.hpp"
+#include "launcher/inventory/machine.hpp"
+#include "launcher/inventory/pci.hpp"
 #include "launcher/inventory/python.hpp"
+#include "launcher/inventory/rdma_ports.hpp"
+#include "launcher/inventory/snapshot.hpp"
 
 namespace gpulaunch {
 namespace {
 
-std::map<std::string, UserSetting> read_nccl_conf(const Environment& env) {
+std::map<std::string, UserSetting> read_nccl_conf(const Tree& tree, const Environment& env) {
+  constexpr const char* sites = "/etc/nccl.conf";
   auto personal = value_of(env, "NCCL_CONF_FILE");
   // NCCL asks the password database for the home directory, and not $HOME.
   if (const auto* user = personal.empty() ? ::getpwuid(::getuid()) : nullptr)
     personal = text("{}/.nccl.conf", user->pw_dir);
   std::map<std::string, UserSetting> settings;
-  for (const auto& path : {personal, std::string("/etc/nccl.conf")}) {
-    parse_nccl_conf(read_file(path, 64U << 10U).value_or(""), path, settings);
-  }
+  parse_nccl_conf(Tree().read(personal).value_or(""), personal, settings);
+  parse_nccl_conf(tree.holder_of(sites).read(sites).value_or(""), sites, settings);
+  // A snapshot has one file with all that is in force, since its reader has another home.
+  std::string in_force;
+  for (const auto& [name, setting] : settings) in_force += text("{}={}\n", name, setting.value);
+  tree.save_as(sites, in_force);
   return settings;
 }
 
@@ -38,8 +46,9 @@ std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, cons
                                                   const Environment& env) {
   if (!query.program.empty()) return check_program(query.program, env);
   if (!query.script.empty() && !path_exists(query.script)) {
-    const auto hint = find_on_path(query.script, env) ? "; to run a program from the PATH, add --no-python"
-                                                      : did_you_mean(query.script, {"doctor", "env"});
+    const auto hint = find_on_path(query.script, env)
+                          ? "; to run a program from the PATH, add --no-python"
+                          : did_you_mean(query.script, {"doctor", "env", "topo", "snapshot"});
     return EntrypointProblem{exit_status::not_found, text("the script {} was not found{}", query.script, hint)};
   }
   if (!query.needs_python) return std::nullopt;
@@ -52,13 +61,27 @@ std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, cons
 
 }  // namespace
 
+Inventory discover_hardware(const Tree& tree, const Environment& env, bool will_connect) {
+  const auto manifest = read_snapshot_manifest(tree);
+  Inventory inventory;
+  inventory.network_id = read_network_id();
+  inventory.nics = manifest && !will_connect ? manifest->nics : read_nics(tree);
+  inventory.rdma_ports = read_rdma_ports(tree);
+  inventory.machine = read_machine(tree);
+  inventory.limits = manifest ? manifest->limits : read_limits();
+  inventory.nvidia = read_nvidia_hardware(tree);
+  inventory.nccl_conf = read_nccl_conf(tree, env);
+  read_pci_bus(tree, inventory);
+  if (!tree.is_live()) {
+    inventory.driver.state = DriverState::unopened;
+    inventory.gpus = describe_pci_gpus(tree, inventory.pci);
+  }
+  return inventory;
+}
+
 SystemDiscovery discover_system(const SystemQuery& query, const Environment& env) {
-  Inventory inventory{.network_id = read_network_id(),
-                      .nics = read_nics("/"),
-                      .rdma_ports = read_rdma_ports("/"),
-                      .nvidia = read_nvidia_hardware("/"),
-                      .python = choose_python(env, real_path("/proc/self/exe").parent_path()),
-                      .nccl_conf = read_nccl_conf(env)};
+  auto inventory = discover_hardware(Tree(query.sysroot), env, query.will_connect);
+  inventory.python = choose_python(env, real_path("/proc/self/exe").parent_path());
   auto problem = check_entrypoint(query, inventory.python, env);
   if (!problem && !inventory.python.executable.empty() && (query.wants_packages || inventory.nvidia.device_nodes > 0)) {
     find_packages(inventory.python, env, query.script.empty() ? real_path(".") : real_path(query.script).parent_path());

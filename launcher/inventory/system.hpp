@@ -2,6 +2,7 @@
 
 #include "launcher/base/environment.hpp"
 #include "launcher/inventory/inventory.hpp"
+#include "launcher/inventory/tree.hpp"
 
 namespace gpulaunch {
 
@@ -10,8 +11,10 @@ struct SystemQuery {
   bool wants_packages = false;  // also asked for on a machine with a GPU, to find the NCCL that a job would load
   std::string script;           // a file for Python, to look for
   std::string program;          // or an executable
+  std::string sysroot;
+  bool will_connect = false;  // to other nodes, for which a snapshot's addresses are of no use
 };
-GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program)
+GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program, sysroot, will_connect)
 
 // Why the entrypoint cannot start on this node.
 struct EntrypointProblem {
@@ -21,11 +24,13 @@ struct EntrypointProblem {
 GPULAUNCH_JSON(EntrypointProblem, status, message)
 
 struct SystemDiscovery {
-  Inventory inventory;  // without the driver and the GPUs
+  Inventory inventory;  // without the driver and the GPUs, but under --sysroot
   std::optional<EntrypointProblem> entrypoint_problem;
 };
 GPULAUNCH_JSON(SystemDiscovery, inventory, entrypoint_problem)
 
+// All but Python and what only the GPU driver knows.
+Inventory discover_hardware(const Tree& tree, const Environment& env, bool will_connect = false);
 // For probes alone: it reads the user's files.
 SystemDiscovery discover_system(const SystemQuery& query, const Environment& env);
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/inventory/tree.hpp"
 #include "launcher/plugin/protocol.hpp"
 
 namespace gpulaunch {
@@ -21,6 +22,10 @@ struct HookHandler {
 struct BuiltinPlugin {
   std::string name;
   std::vector<HookHandler> handlers;
+  // Throws UsageError for a fault in the plugin's files in the site's directory.
+  void (*check_site)(const JobInfo&) = nullptr;
+  // Reads through the tree all that the plugin would, so that a snapshot holds it.
+  void (*record)(const Tree&, const Request&) = nullptr;
 };
 
 // A plugin as the configuration names it.

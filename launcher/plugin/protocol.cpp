@@ -18,11 +18,6 @@ void shorten(std::string& value) {
   if (value.size() > max_text) value = value.substr(0, max_text) + "...";
 }
 
-bool is_variable_name(const std::string& name) {
-  return !name.empty() && std::isdigit(static_cast<unsigned char>(name.front())) == 0 &&
-         std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
-}
-
 void validate_change(Change& change) {
   require(is_variable_name(change.name), text("'{}' is not a variable's name", change.name.substr(0, 80)));
   require(!change.why.empty(), text("the change to {} has no `why`", change.name));

@@ -33,8 +33,20 @@ struct JobInfo {
   bool repair = true;
   bool python = true;           // the entrypoint runs under inventory.python
   bool asked_for_gpus = false;  // --nproc-per-node gpu
+  bool require_rdma = false;
+  std::string platform;  // --platform; empty to recognise it
+  std::string site_dir;
+  std::string sysroot;
 };
-GPULAUNCH_JSON(JobInfo, command, check, repair, python, asked_for_gpus)
+GPULAUNCH_JSON(JobInfo, command, check, repair, python, asked_for_gpus, require_rdma, platform, site_dir, sysroot)
+
+struct PluginSummary {
+  std::string plugin;
+  Phase phase = Phase::choose;
+  std::string summary;
+  Json details;
+};
+GPULAUNCH_JSON(PluginSummary, plugin, phase, summary, details)
 
 // By plugin name.
 using Facts = std::map<std::string, Json>;
@@ -101,6 +113,7 @@ struct Request {
   std::vector<NodeInfo> nodes;
   std::vector<PluginRound> rounds;
   Json state;
+  std::vector<PluginSummary> checks;  // the verdicts so far
 
   // measure
   Json task;
@@ -112,9 +125,10 @@ struct Request {
 
   // diagnose and cleanup
   Json failure;
+  bool reports_failure = false;  // of the nodes that share a console, this is the one that prints it
 };
 GPULAUNCH_JSON(Request, protocol, hook, timeout, settings, job, node, env, scratch, inventory, phase, nodes, rounds,
-               state, task, group, plan, node_plan, failure)
+               state, checks, task, group, plan, node_plan, failure, reports_failure)
 
 struct Reply {
   Findings findings;

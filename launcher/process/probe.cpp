@@ -1,11 +1,13 @@
 #include "launcher/process/probe.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <thread>
 
+#include "launcher/base/files.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/process/spawn.hpp"
@@ -30,6 +32,23 @@ std::optional<Json> JsonLines::receive(Instant deadline) {
   const auto line = reader_.next(deadline);
   if (!line) return std::nullopt;
   return std::optional<Json>(std::in_place, parse_json(*line));
+}
+
+LastWords::LastWords() : file_(checked(::memfd_create("output", MFD_CLOEXEC), "memfd_create")) {}
+
+void LastWords::take_over_streams() const {
+  ::dup2(file_.get(), STDOUT_FILENO);
+  ::dup2(file_.get(), STDERR_FILENO);
+}
+
+std::string LastWords::text(const Strings& marks) const {
+  constexpr std::size_t longest = 300;
+  const auto output = read_file(gpulaunch::text("/proc/self/fd/{}", file_.get()), 1U << 20U).value_or("");
+  for (const auto& mark : marks) {
+    if (const auto at = output.find(mark); at != std::string::npos)
+      return output.substr(at, std::min(output.find('\n', at) - at, longest));
+  }
+  return last_lines(output, 1).substr(0, longest);
 }
 
 Subprobe::Subprobe(const std::function<void(JsonLines&)>& work) {

@@ -34,6 +34,20 @@ class JsonLines {
   Fd output_;
 };
 
+// Collects a child's output in memory, for the line that says why it failed.
+class LastWords {
+ public:
+  LastWords();
+  [[nodiscard]] int descriptor() const { return file_.get(); }
+  // In the child: makes it stdout and stderr.
+  void take_over_streams() const;
+  // From the first of these marks that a line has, or else the last line.
+  [[nodiscard]] std::string text(const Strings& marks = {}) const;
+
+ private:
+  Fd file_;
+};
+
 // A forked copy of a probe, for work that needs a process of its own: each GPU, or each driver library to try.
 // The probe must have no threads and no driver loaded yet. Destroying this kills the copy and waits a moment for it.
 class Subprobe {

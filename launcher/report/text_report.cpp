@@ -29,8 +29,10 @@ std::vector<Shared> merge_by_node(const Findings& findings) {
 Strings describe_hardware(const Inventory& inventory) {
   Strings lines;
   for (const auto& gpu : inventory.gpus) {
-    lines.push_back(text("GPU {}: {}, {} GiB, sm_{}{}, {}", gpu.selector, gpu.name,
-                         (gpu.memory_bytes + (1U << 29U)) >> 30U, gpu.compute_major, gpu.compute_minor, gpu.uuid));
+    const auto from_driver = text("{} GiB, sm_{}{}, {}", (gpu.memory_bytes + (1U << 29U)) >> 30U, gpu.compute_major,
+                                  gpu.compute_minor, gpu.uuid);
+    lines.push_back(
+        text("GPU {}: {}, {}", gpu.selector, gpu.name, gpu.memory_bytes > 0 ? from_driver : gpu.pci_address));
   }
   for (const auto& nic : inventory.nics) {
     if (nic.loopback || nic.addresses.empty()) continue;

@@ -105,6 +105,8 @@ Findings judge_driver(const Inventory& inventory, const Environment& env, const 
     case DriverState::hung:
       return {{"cuda_compat.driver_hung", Severity::warning, "the probe that starts CUDA " + driver.problem,
                "check nvidia-smi and the kernel log; if the driver is only slow to start, raise --check-timeout"}};
+    case DriverState::unopened:
+      return {};
     case DriverState::ready:
       break;
   }

@@ -2,14 +2,11 @@
 
 #include "launcher/base/ranges.hpp"
 #include "plugins/cuda_compat/driver.hpp"
-#include "plugins/cuda_compat/elf.hpp"
-#include "plugins/cuda_compat/loader.hpp"
 #include "plugins/cuda_compat/repair.hpp"
+#include "plugins/libraries/nccl.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
-
-constexpr const char* nccl_soname = "libnccl.so.2";
 
 void find_framework(const PythonEnvironment& python, Stack& stack) {
   if (python.torch && !python.torch->cuda.empty()) {
@@ -27,32 +24,20 @@ void find_framework(const PythonEnvironment& python, Stack& stack) {
   }
 }
 
-// torch and JAX both fall back on the NCCL wheel when their own search fails.
-std::string nccl_wheel(const PythonEnvironment& python) {
-  for (const auto& directory : python.search_path) {
-    if (const auto path = fs::path(directory) / "nvidia/nccl/lib" / nccl_soname; read_dynamic_info(path)) return path;
-  }
-  return "";
-}
-
 void find_nccl(const PythonEnvironment& python, const Environment& env, Stack& stack) {
-  fs::path requester;
-  if (python.torch && !python.torch->cuda.empty()) {
-    // conda links torch/lib to the environment's lib directory, and $ORIGIN is then that.
-    requester = real_path(fs::path(python.torch->directory) / "lib/libtorch_cuda.so");
-    if (const auto info = read_dynamic_info(requester); info && !has(info->needed, nccl_soname)) {
-      stack.why_no_nccl = stack.framework + " has its NCCL built in, or has none";
-      return;
-    }
+  const auto nccl = libraries::find_nccl(python, env);
+  if (nccl.built_in) {
+    stack.why_no_nccl = stack.framework + " has its NCCL built in, or has none";
+  } else if (nccl.path.empty()) {
+    stack.why_no_nccl = "no libnccl.so.2 was found";
+  } else {
+    stack.nccl = nccl.path;
   }
-  const auto copies = find_library(nccl_soname, env, requester);
-  const bool preloaded = !copies.empty() && copies.front().by == FoundBy::preload;
-  if (copies.empty() || (requester.empty() && !preloaded)) stack.nccl = nccl_wheel(python);
-  if (stack.nccl.empty() && !copies.empty()) stack.nccl = real_path(copies.front().path);
-  if (stack.nccl.empty()) stack.why_no_nccl = text("no {} was found", nccl_soname);
 }
 
-Reply prepare(const Request& request, const Exchange& /*exchange*/) { return repair_driver_path(request); }
+Reply prepare(const Request& request, const Exchange& /*exchange*/) {
+  return request.job.sysroot.empty() ? repair_driver_path(request) : Reply();
+}
 
 Reply inspect(const Request& request, const Exchange& /*exchange*/) {
   const auto& inventory = request.inventory;
@@ -79,7 +64,7 @@ Reply decide(const Request& request) {
     return {};
   const auto stack = facts->second.get<Stack>();
   Reply reply{.details = stack};
-  if (!request.inventory.gpus.empty()) {
+  if (!request.inventory.gpus.empty() && !stack.driver_cuda.empty()) {
     reply.summary = text("driver {}for CUDA {}{}", stack.driver.empty() ? "" : stack.driver + " ", stack.driver_cuda,
                          stack.framework.empty()
                              ? ""

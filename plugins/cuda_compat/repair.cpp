@@ -7,10 +7,13 @@
 #include "launcher/inventory/devices.hpp"
 #include "launcher/process/probe.hpp"
 #include "plugins/cuda_compat/driver.hpp"
-#include "plugins/cuda_compat/loader.hpp"
+#include "plugins/libraries/loader.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
+
+using libraries::FoundBy;
+using libraries::FoundLibrary;
 
 constexpr std::array errors_of_the_wrong_library{CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
                                                  CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE};
@@ -84,13 +87,14 @@ Reply make_repair(const Request& request, const std::vector<FoundLibrary>& broke
 }  // namespace
 
 Reply repair_driver_path(const Request& request) {
-  const auto copies = find_library("libcuda.so.1", request.env);
+  const auto copies = libraries::find_library("libcuda.so.1", request.env);
   const auto same_as_first = [&](const FoundLibrary& copy) {
     return real_path(copy.path) == real_path(copies.front().path);
   };
   if (std::ranges::all_of(copies, same_as_first) || copies.front().by == FoundBy::preload) return {};
   // The driver installs its library under the kernel module's version, and that one needs no trial.
-  if (real_path(copies.front().path).filename() == "libcuda.so." + read_nvidia_hardware("/").module_version) return {};
+  if (real_path(copies.front().path).filename() == "libcuda.so." + read_nvidia_hardware(Tree()).module_version)
+    return {};
 
   const auto deadline = Clock::now() + from_seconds(request.timeout);
   const auto error = try_to_start(copies.front().path, deadline);

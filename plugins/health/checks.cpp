@@ -4,6 +4,9 @@
 
 #include "launcher/base/ranges.hpp"
 #include "plugins/health/collective.hpp"
+#include "plugins/health/transport.hpp"
+#include "plugins/libraries/nccl.hpp"
+#include "plugins/network/symptoms.hpp"
 #include "plugins/tcp_ring/tcp_ring.hpp"
 
 namespace gpulaunch::health {
@@ -27,6 +30,7 @@ struct RankReport {
 struct CollectiveReport {
   std::vector<RankReport> ranks;
   NcclChoices choices;
+  std::vector<NodeChoices> by_node;
 };
 
 CollectiveReport gather(const Request& request, const TaskGroup& group) {
@@ -45,15 +49,11 @@ CollectiveReport gather(const Request& request, const TaskGroup& group) {
     for (std::size_t gpu = 0; gpu < result.ranks.size(); ++gpu) {
       report.ranks.push_back({&node, gpus.at(gpu), result.ranks[gpu], result.choices.first_warning});
     }
+    report.by_node.push_back({node.host, result.choices});
     if (report.choices.network.empty()) report.choices = result.choices;
     for (const auto& transport : result.choices.transports) add_once(report.choices.transports, transport);
   }
   return report;
-}
-
-std::string nccl_version_text(int code) {
-  return code < 10000 ? text("{}.{}.{}", code / 1000, code % 1000 / 100, code % 100)
-                      : text("{}.{}.{}", code / 10000, code % 10000 / 100, code % 100);
 }
 
 void summarise(const CollectiveReport& report, std::size_t bytes, Assessment& assessment) {
@@ -64,7 +64,8 @@ void summarise(const CollectiveReport& report, std::size_t bytes, Assessment& as
   const double bus_bandwidth = static_cast<double>(bytes) / seconds * 2 * (ranks - 1) / ranks / 1e9;
   const bool checked =
       std::ranges::all_of(report.ranks, [](const RankReport& rank) { return rank.result.unchecked.empty(); });
-  const auto version = nccl_version_text(report.ranks.front().result.nccl_version);
+  const auto version =
+      libraries::nccl_release_text(libraries::nccl_release_of_code(report.ranks.front().result.nccl_version));
   const auto& choices = report.choices;
   const auto transports = collect(choices.transports, [&](const std::string& name) {
     return name == "NET/Socket" ? text("{} on {}", name, join(choices.socket_interfaces, ",")) : name;
@@ -81,7 +82,10 @@ void summarise(const CollectiveReport& report, std::size_t bytes, Assessment& as
                         {"nccl", facts_of(*report.ranks.front().node).nccl},
                         {"network", choices.network},
                         {"transports", choices.transports},
+                        {"bootstrap_interface", choices.bootstrap_interface},
                         {"socket_interfaces", choices.socket_interfaces},
+                        {"rdma_ports", choices.rdma_ports},
+                        {"gpudirect", uses_gpudirect(choices)},
                         {"bus_gigabytes_per_second", bus_bandwidth}};
 }
 
@@ -92,12 +96,15 @@ Finding collective_error(const RankReport& rank, bool on_every_rank, Severity se
     return {"health.collective_skipped", Severity::skipped, "the NCCL check: a GPU's memory is in use", "",
             rank.node->host};
   }
+  const auto symptom = network::explain_symptom(rank.nccl_warning);
   return {
       "health.collective_failed", severity,
       text("the NCCL check failed on {}: {}{}",
            on_every_rank ? "every rank" : text("rank {} ({})", rank.result.rank, rank.gpu), rank.result.problem, said),
-      "training would fail in the same way. `gpulaunch doctor` shows the variables in force, and NCCL_DEBUG=INFO with "
-      "--check off shows NCCL's own account",
+      symptom ? text("most likely, {}: {}", symptom->message, symptom->fix)
+              : "training would fail in the same way. `gpulaunch doctor` shows the variables in force, and "
+                "NCCL_DEBUG=INFO with "
+                "--check off shows NCCL's own account",
       rank.node->host};
 }
 
@@ -196,6 +203,7 @@ Assessment assess_collective(const Request& request, const PluginRound& round) {
     if (std::ranges::all_of(report.ranks,
                             [](const RankReport& rank) { return rank.result.status == RankStatus::ok; })) {
       summarise(report, collective_bytes(request), assessment);
+      append(assessment.findings, confirm_transport(request, report.by_node));
     }
   }
   return assessment;
@@ -233,7 +241,7 @@ Assessment assess_exchange(const Request& request, const PluginRound& round) {
         assessment.findings.push_back(
             {"health.wrong_values", Severity::error,
              text("data sent to {} arrived damaged: {} of {} words wrong", to, link.wrong_words, link.bytes / 4),
-             "a NIC, a switch or memory corrupts data. Do not train on these nodes until it is found", from});
+             network::damage_cure, from});
       } else if (!link.works()) {
         assessment.suspicions.push_back(
             {"health.link_dead", Severity::error, text("cannot send to {}: {}", to, link.error),

@@ -20,6 +20,14 @@ std::string transport_of(std::string_view via) {
   return parts.empty() || contains(via, "shared memory") ? "SHM" : parts.front();
 }
 
+// "[0]eth0:10.0.0.1<0> [1]net1:10.1.0.1<0>", or "[0]mlx5_0:1/IB [RO]; OOB eth0:10.0.0.1<0>"
+void read_devices(std::optional<std::string_view> list, char end_of_name, Strings& names) {
+  for (const auto& entry : split_list(list.value_or(""), ' ')) {
+    const auto name = after(entry, "]").value_or("");
+    if (contains(name, {&end_of_name, 1})) add_once(names, std::string(name.substr(0, name.find(end_of_name))));
+  }
+}
+
 }  // namespace
 
 void read_nccl_log(std::string_view log, NcclChoices& choices) {
@@ -32,11 +40,14 @@ void read_nccl_log(std::string_view log, NcclChoices& choices) {
     if (const auto via = after(info, " via "); via && (info.starts_with("Channel ") || info.starts_with("Ring "))) {
       add_once(choices.transports, transport_of(*via));
     }
-    // [0]eth0:10.0.0.1<0> [1]net1:10.1.0.1<0>
-    for (const auto& entry : split_list(after(info, "NET/Socket : Using ").value_or(""), ' ')) {
-      const auto name = after(entry, "]").value_or("");
-      if (!name.empty()) add_once(choices.socket_interfaces, std::string(name.substr(0, name.find(':'))));
+    read_devices(after(info, "NET/Socket : Using "), ':', choices.socket_interfaces);
+    read_devices(after(info, "NET/IB : Using "), '/', choices.rdma_ports);
+    if (const auto used = info.starts_with("Bootstrap") ? after(info, ": Using ") : std::nullopt) {
+      const auto name = after(*used, "]").value_or(*used);
+      choices.bootstrap_interface = name.substr(0, name.find(':'));
     }
+    if (const auto rest = contains(info, "NET/OFI Selected ") ? after(info, "rovider is ") : std::nullopt)
+      choices.provider = rest->substr(0, rest->find_first_of(" ,;"));
   }
 }
 

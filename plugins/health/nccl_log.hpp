@@ -12,10 +12,14 @@ namespace gpulaunch::health {
 struct NcclChoices {
   std::string network;  // named even when no connection uses it
   Strings transports;   // of real connections: "P2P", "SHM", "NET/Socket", "NET/IB/GDRDMA"
+  std::string bootstrap_interface;
   Strings socket_interfaces;
+  Strings rdma_ports;
+  std::string provider;  // libfabric's, under the OFI plugin
   std::string first_warning;
 };
-GPULAUNCH_JSON(NcclChoices, network, transports, socket_interfaces, first_warning)
+GPULAUNCH_JSON(NcclChoices, network, transports, bootstrap_interface, socket_interfaces, rdma_ports, provider,
+               first_warning)
 
 // Adds to what other ranks' logs have shown.
 void read_nccl_log(std::string_view log, NcclChoices& choices);

@@ -8,6 +8,7 @@
 #include "plugins/cuda_compat/stack.hpp"
 #include "plugins/health/checks.hpp"
 #include "plugins/health/collective.hpp"
+#include "plugins/libraries/nccl.hpp"
 #include "plugins/tcp_ring/tcp_ring.hpp"
 
 namespace gpulaunch::health {
@@ -29,6 +30,7 @@ Reply inspect(const Request& request) {
     facts.gpus.push_back(gpus[i].uuid);
     if (gpus[i].mig) facts.why_no_collective = "NCCL does not support MIG";
   }
+  if (!request.job.sysroot.empty()) facts.why_no_collective = "no driver is opened under --sysroot";
   if (gpus.empty()) facts.why_no_collective = "no GPU is in use";
   return {.facts = facts};
 }
@@ -95,7 +97,14 @@ std::optional<std::string> gloo_address(const Request& request) {
 }
 
 Reply measure(const Request& request, const Exchange& exchange) {
-  if (request.task.contains("nccl")) return run_collective(request.task.get<CollectiveTask>(), request, exchange);
+  if (request.task.contains("nccl")) {
+    auto task = request.task.get<CollectiveTask>();
+    // A platform's directory, put first since the node was inspected, may have an NCCL of its own.
+    if (const auto nccl = libraries::find_nccl(request.inventory.python, request.env);
+        !nccl.built_in && !nccl.path.empty())
+      task.nccl = nccl.path;
+    return run_collective(task, request, exchange);
+  }
   auto task = request.task.get<tcp_ring::RingTask>();
   if (const auto address = gloo_address(request)) task.addresses = {*address};
   return {.result = tcp_ring::run(task, exchange, Clock::now() + from_seconds(request.timeout))};

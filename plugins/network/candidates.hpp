@@ -4,27 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/inventory/inventory.hpp"
+#include "plugins/network/facts.hpp"
 
 namespace gpulaunch::network {
-
-// The network plugin's facts about a node.
-struct NetworkFacts {
-  std::string network_id;
-  std::vector<Nic> nics;
-  Strings nccl_interfaces;  // what NCCL would use if we set nothing
-  bool user_chose = false;  // by NCCL_SOCKET_IFNAME
-  std::vector<RdmaPort> rdma_ports;
-};
-GPULAUNCH_JSON(NetworkFacts, network_id, nics, nccl_interfaces, user_chose, rdma_ports)
-
-// One network stack, which several nodes may share.
-struct Host {
-  std::string name;
-  int node = 0;  // the one that measures for it
-  std::string rendezvous_address;
-  NetworkFacts facts;
-};
 
 struct Attachment {
   Nic nic;

@@ -39,6 +39,14 @@ bool nccl_would_use(const std::vector<Host>& hosts, const Trial& trial, bool onl
   return true;
 }
 
+// A platform may keep its fast interfaces for its own transport.
+bool platform_would_use(const std::vector<Host>& hosts, const Trial& trial) {
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    if (!has(hosts[host].facts.fabric.platform.interfaces, trial.candidate.attachments[host].nic.name)) return false;
+  }
+  return true;
+}
+
 // Keeps those that pass, unless none does.
 template <class Test>
 bool prefer(Trials& trials, Test test) {
@@ -117,6 +125,39 @@ Findings find_lost_networks(const std::vector<Host>& hosts, const std::vector<Tr
   return findings;
 }
 
+// Those that the user's list takes beside the ones that work.
+Findings find_stray_interfaces(const std::vector<Host>& hosts, const Trials& working, bool carries_payload) {
+  Findings findings;
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    const auto& facts = hosts[host].facts;
+    if (!facts.user_chose) continue;
+    auto stray = carries_payload ? facts.nccl_interfaces : Strings{facts.nccl_interfaces.front()};
+    // Loopback has a finding of its own.
+    std::erase_if(stray, [&](const std::string& name) {
+      return find_by(facts.nics, &Nic::name, name) == nullptr || std::ranges::any_of(working, [&](const Trial* trial) {
+               return trial->candidate.attachments[host].nic.name == name;
+             });
+    });
+    if (stray.empty()) continue;
+    findings.push_back(
+        {"network.user_matches_too_much", Severity::warning,
+         text("{} also selects {}, which does not reach every node", facts.interfaces_setting, abbreviate(stray)),
+         text("unset it, or set it to ={}", working.front()->candidate.attachments[host].nic.name), hosts[host].name});
+  }
+  return findings;
+}
+
+Findings compare_mtus(const std::vector<Host>& hosts, const Trial& trial) {
+  const auto mtus =
+      collect(trial.candidate.attachments, [](const Attachment& attachment) { return attachment.nic.mtu; });
+  const auto [least, most] = std::ranges::minmax_element(mtus);
+  if (*least == *most || *least == 0) return {};
+  return {{"network.mtu_mismatch", Severity::warning,
+           text("the MTU of {} is {} on {} and {} on {}", trial.candidate.label(), *least,
+                hosts[least - mtus.begin()].name, *most, hosts[most - mtus.begin()].name),
+           "give every node the network's MTU; large packets can be dropped without a word"}};
+}
+
 Finding nothing_works(const std::vector<Host>& hosts, const std::vector<Trial>& trials) {
   const auto reasons = collect(trials, [&](const Trial& trial) {
     return text("{} fails from {}", trial.candidate.label(), describe_dead_links(hosts, trial));
@@ -141,7 +182,7 @@ bool worth_repeating(const std::vector<Trial>& trials) {
          std::ranges::any_of(trials, [](const Trial& trial) { return !trial.works() && trial.working_links() > 0; });
 }
 
-Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials) {
+Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials, bool carries_payload) {
   Trials pool;
   for (const auto& trial : trials) {
     if (trial.works()) pool.push_back(&trial);
@@ -150,12 +191,17 @@ Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials) 
 
   Choice choice;
   const auto& best_of_all = fastest(pool);
-  const bool user_chose = std::ranges::any_of(hosts, [](const Host& host) { return host.facts.user_chose; });
+  const auto chooser = std::ranges::find_if(hosts, [](const Host& host) { return host.facts.user_chose; });
+  const bool user_chose = chooser != hosts.end();
   if (user_chose && !prefer(pool, [&](const Trial& trial) { return nccl_would_use(hosts, trial, true); })) {
-    choice.findings.push_back({"network.user_interface_unreachable", Severity::warning,
-                               "your NCCL_SOCKET_IFNAME is kept, but selects no network that reaches every node",
-                               text("unset it, or select {}", best_of_all.candidate.label())});
+    choice.findings.push_back(
+        {"network.user_interface_unreachable", Severity::warning,
+         chooser->facts.interfaces_setting + " is kept, but selects no network that reaches every node",
+         text("unset it, or select {}", best_of_all.candidate.label())});
+  } else if (user_chose) {
+    append(choice.findings, find_stray_interfaces(hosts, pool, carries_payload));
   }
+  const bool platform_chose = prefer(pool, [&](const Trial& trial) { return platform_would_use(hosts, trial); });
   prefer(pool, is_direct);
   const auto& best = fastest(pool);
   prefer(pool, [&](const Trial& trial) { return !is_twice_as_fast(best, trial); });
@@ -164,9 +210,8 @@ Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials) 
   prefer(pool, [](const Trial& trial) { return !trial.candidate.v6; });
   // Unmeasured, an interface that an RDMA port stands behind is the likelier fabric.
   prefer(pool, [&](const Trial& trial) {
-    return trial.links.empty() && std::ranges::any_of(hosts.front().facts.rdma_ports, [&](const RdmaPort& port) {
-             return has(port.netdevs, trial.candidate.attachments.front().nic.name);
-           });
+    return trial.links.empty() &&
+           has(hosts.front().facts.fabric_interfaces, trial.candidate.attachments.front().nic.name);
   });
   for (const auto* trial : pool) {
     if (std::ranges::none_of(choice.networks, [&](const Trial* kept) { return shares_an_interface(*kept, *trial); })) {
@@ -176,11 +221,16 @@ Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials) 
 
   const auto& primary = *choice.networks.front();
   choice.why = explain(trials, choice.networks);
+  if (platform_chose)
+    choice.why = text("the {} profile's choice: {}", hosts.front().facts.fabric.platform.name, choice.why);
+  append(choice.findings, compare_mtus(hosts, primary));
+  // With RDMA, these interfaces carry only the set-up, so their speed is no loss.
+  if (!carries_payload) return choice;
   append(choice.findings, find_lost_networks(hosts, trials, primary));
   if (user_chose && is_twice_as_fast(best_of_all, best)) {
-    choice.findings.push_back(
-        {"network.user_interface_slow", Severity::note,
-         text("your NCCL_SOCKET_IFNAME selects {}, although {}", primary.candidate.label(), describe(best_of_all))});
+    choice.findings.push_back({"network.user_interface_slow", Severity::note,
+                               text("{} selects {}, although {}", chooser->facts.interfaces_setting,
+                                    primary.candidate.label(), describe(best_of_all))});
   }
   return choice;
 }

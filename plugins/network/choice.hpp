@@ -28,6 +28,7 @@ struct Choice {
 
 // Whether a second, more patient round could change the choice.
 bool worth_repeating(const std::vector<Trial>& trials);
-Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials);
+// `carries_payload`: NCCL will send over every interface that it takes, and not only meet on the first.
+Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials, bool carries_payload = true);
 
 }  // namespace gpulaunch::network

@@ -1,5 +1,5 @@
-// Chooses the network that a job's nodes use, by connecting over each, and tells NCCL, Gloo and UCX.
-// Settings: connect_timeout.
+// Chooses the interfaces, transport and RDMA ports that a job's nodes use, by sending data over each, and tells NCCL,
+// Gloo and UCX. Settings: connect_timeout, ucx_timeout, script_timeout.
 #pragma once
 
 #include "launcher/plugin/plugin.hpp"

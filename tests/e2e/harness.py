@@ -68,6 +68,12 @@ def finding_ids(report, *severities):
     return sorted({f["id"] for f in report["findings"] if not severities or f["severity"] in severities})
 
 
+def message(report, finding_id):
+    messages = [finding["message"] for finding in report["findings"] if finding["id"] == finding_id]
+    assert messages, report["findings"]
+    return messages[0]
+
+
 def variables(report):
     return {name: entry["value"] for name, entry in report["env"].items()}
 

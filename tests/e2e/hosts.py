@@ -6,6 +6,16 @@ import shutil
 import subprocess
 
 CLONE_NEWNET = 0x40000000
+JOB = ["--rdzv-endpoint=10.1.0.1:29400"]
+
+
+def doctor(box, hosts, *flags, status=0, env=None, each=None):
+    """Every host's report. `each` has further flags for each host."""
+    nodes = [
+        box.start("doctor", "--json", f"--nodes={len(hosts)}", *JOB, *flags, *own, on=host, env=env)
+        for host, own in zip(hosts, each or [[]] * len(hosts), strict=True)
+    ]
+    return [node.ends_with(status).json for node in nodes]
 
 
 def isolate_network():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from harness import STANDINS, TRAIN, finding_ids
+from hosts import JOB
 
 pytestmark = pytest.mark.gpu
 
@@ -117,3 +118,26 @@ def test_an_nccl_that_cannot_start_stops_the_launch_with_its_own_words(box):
     job = box.run("--nodes", 3, TRAIN, env={"NCCL_NET": "NoSuchTransport"}, status=69)
     assert job.out == ""
     assert re.search(r"ncclCommInitRank gave error.*NCCL says: .*(NET plugin|NoSuchTransport)", job.err)
+
+
+@pytest.mark.parametrize(("slow", "fast"), [("eth0", "net1"), ("net1", "eth0")])
+def test_nccl_reports_the_interface_that_the_network_plugin_chose(box, lab, slow, fast):
+    hosts = [lab.host(name) for name in ("pod1", "pod2", "pod3")]
+    for number, name in enumerate(["eth0", "net1"], 1):
+        lab.wire(hosts, name, f"10.{number}.0.{{}}/24", rate="100mbit" if name == slow else None)
+    nodes = [
+        box.start("--nodes=3", *JOB, f"--report={n}.json", TRAIN, "--steps=20", on=host, env={"NCCL_DEBUG": "INFO"})
+        for n, host in enumerate(hosts)
+    ]
+    for n, node in enumerate(nodes):
+        assert set(re.findall(r"NET/Socket : Using \[0\](\w+):\S+$", node.ends_with(0).out, re.MULTILINE)) == {fast}
+        details = health_details(box.read_json(f"{n}.json"))
+        assert (details["bootstrap_interface"], details["socket_interfaces"]) == (fast, [fast])
+
+
+def test_topo_and_a_snapshot_find_the_real_gpu(box):
+    box.run("snapshot", "saved")
+    assert torch.cuda.get_device_name(0) in box.run("topo").out
+    live, replayed = (box.run("topo", "--json", *flags).json["topology"] for flags in ([], ["--sysroot=saved"]))
+    assert live[0]["cuda_index"] == 0
+    assert live[0]["pci_address"] in [gpu["pci_address"] for gpu in replayed]

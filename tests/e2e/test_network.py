@@ -4,18 +4,8 @@ import re
 
 import pytest
 
-from harness import finding_ids, variables
-
-JOB = ["--rdzv-endpoint=10.1.0.1:29400"]
-
-
-def doctor(box, hosts, *flags, status=0, env=None):
-    nodes = [box.start("doctor", "--json", f"--nodes={len(hosts)}", *JOB, *flags, on=host, env=env) for host in hosts]
-    return [node.ends_with(status).json for node in nodes]
-
-
-def message(report, finding_id):
-    return next(finding["message"] for finding in report["findings"] if finding["id"] == finding_id)
+from harness import finding_ids, message, variables
+from hosts import JOB, doctor
 
 
 def test_the_fast_network_is_set_in_each_librarys_grammar(box, lab):
@@ -154,20 +144,37 @@ def test_env_prints_a_script_for_a_job_of_nodes_like_this_one(box, lab):
     assert variables(report)["UCX_NET_DEVICES"] == "ib0"
 
 
-def test_rdma_ports_are_listed_exactly_and_without_the_slow_or_foreign_ones(box, lab):
+def test_a_veth_and_a_bridge_on_the_host_are_never_chosen_and_a_list_that_takes_them_is_explained(box, lab):
+    hosts = [lab.host("a"), lab.host("b")]
+    for number, host in enumerate(hosts, 1):
+        lab.plug(host, f"own{number}", "veth1a2b", f"fe80::{number}/64")
+        lab.plug(host, f"own{number}", "docker0", "172.17.0.1/16")
+    lab.wire(hosts, "eth0", "10.1.0.{}/24")
+    for report in doctor(box, hosts, "--strict"):
+        assert (variables(report)["NCCL_SOCKET_IFNAME"], variables(report)["GLOO_SOCKET_IFNAME"]) == ("=eth0", "eth0")
+    for report in doctor(box, hosts, "--strict", env={"NCCL_SOCKET_IFNAME": "^lo,docker,veth"}):
+        assert variables(report)["GLOO_SOCKET_IFNAME"] == "eth0"
+    for report in doctor(box, hosts, env={"NCCL_SOCKET_IFNAME": "^lo"}):
+        assert "also selects docker0" in message(report, "network.user_matches_too_much")
+
+
+def test_loopback_is_a_fault_only_across_hosts(box, lab):
+    env = {"NCCL_SOCKET_IFNAME": "lo"}
+    box.run("doctor", "--nodes=2", "--strict", env=env)
+    for report in doctor(box, lab.hosts("a", "b"), env=env):
+        assert "from the environment, selects lo" in message(report, "network.user_interface_loopback")
+
+
+def test_an_mtu_that_differs_is_named(box, lab):
     hosts = lab.hosts("a", "b")
-    ports = [("mlx5_1", "InfiniBand", 400), ("mlx5_10", "InfiniBand", 100), ("mlx5_2", "Ethernet", 400)]
-    for index, (name, layer, rate) in enumerate(ports):
-        for attribute, value in {"state": "4: ACTIVE", "link_layer": layer, "rate": f"{rate} Gb/sec (4X)"}.items():
-            box.write(f"class/infiniband/{name}/ports/1/{attribute}", value)
-        box.write(f"class/infiniband_verbs/uverbs{index}/ibdev", name)
-        box.write(f"dev/infiniband/uverbs{index}", "")
-    box.write("dev/null", "")
-    for host in hosts:
-        host.sh(
-            f"mount --bind /dev/null {box.directory}/dev/null; mount --rbind {box.directory}/dev /dev; "
-            f"mount --bind {box.directory}/class /sys/class"
-        )
+    hosts[1].sh("ip link set eth0 mtu 1400")
     for report in doctor(box, hosts):
-        assert variables(report)["NCCL_IB_HCA"] == "=mlx5_1:1"
-        assert variables(report)["UCX_NET_DEVICES"] == "mlx5_1:1,eth0"
+        assert "1400 on b and 1500 on a" in message(report, "network.mtu_mismatch")
+
+
+def test_the_full_check_sends_data_through_the_real_ucx_on_the_chosen_network(box, lab):
+    pods = lab.case_a()
+    for report in doctor(box, pods, "--check=full", "--strict"):
+        assert [c["details"]["lanes"] for c in report["checks"] if "UCX" in c["summary"]] == [["tcp/net1"]]
+    for report in doctor(box, pods, "--check=full", env={"UCX_TLS": "rc"}):
+        assert finding_ids(report, "error", "warning") == ["network.ucx_failed"]

@@ -18,7 +18,7 @@ struct ncclComm {
 
 namespace {
 
-void log_line(const char* line) {
+void log_line(const std::string& line) {
   std::ofstream(setting("NCCL_DEBUG_FILE"), std::ios::app) << "host:1:1 [0] " << line << '\n';
 }
 
@@ -26,7 +26,7 @@ void log_line(const char* line) {
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 ncclResult_t ncclGetVersion(int* version) {
-  *version = 22809;
+  *version = number("STANDIN_NCCL_VERSION", 22809);
   return ncclSuccess;
 }
 
@@ -44,8 +44,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int ranks, ncclUniqueId 
   }
   if (ranks >= number("STANDIN_HANGS_FROM_SIZE", ranks + 1)) hang();
   log_line("NCCL INFO NET/Socket : Using [0]lo:127.0.0.1<0>");
-  log_line("NCCL INFO Using network Socket");
-  log_line("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0");
+  const auto via = setting("STANDIN_NCCL_VIA").empty() ? "Socket/0" : setting("STANDIN_NCCL_VIA");
+  log_line("NCCL INFO Using network " + via.substr(0, via.find('/')));
+  log_line("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/" + via);
   *communicator = new ncclComm{setting("STANDIN_DIRECTORY") + "/" + id.internal, rank, ranks};
   return ncclSuccess;
 }

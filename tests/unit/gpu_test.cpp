@@ -6,11 +6,11 @@
 #include "launcher/agent/numa.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/inventory/devices.hpp"
-#include "plugins/cuda_compat/elf.hpp"
-#include "plugins/cuda_compat/loader.hpp"
+#include "launcher/inventory/pci.hpp"
 #include "plugins/health/checks.hpp"
-#include "plugins/health/nccl_log.hpp"
+#include "plugins/health/transport.hpp"
+#include "plugins/libraries/elf.hpp"
+#include "plugins/libraries/loader.hpp"
 
 using namespace gpulaunch;
 
@@ -54,16 +54,16 @@ TEST_CASE("the transport comes from NCCL's connections, not from what it lists")
 }
 
 TEST_CASE("the loader's search finds the C library, and no cut or damaged copy of it trips the reader") {
-  const auto copies = cuda_compat::find_library("libc.so.6", {});
+  const auto copies = libraries::find_library("libc.so.6", {});
   REQUIRE(!copies.empty());
-  CHECK(copies.front().by == cuda_compat::FoundBy::cache);
+  CHECK(copies.front().by == libraries::FoundBy::cache);
   auto image = read_file(copies.front().path).value();
-  CHECK(cuda_compat::parse_dynamic_info(image).value().soname == "libc.so.6");
-  for (std::size_t size = 0; size < 1000; ++size) CHECK_FALSE(cuda_compat::parse_dynamic_info(image.substr(0, size)));
+  CHECK(libraries::parse_dynamic_info(image).value().soname == "libc.so.6");
+  for (std::size_t size = 0; size < 1000; ++size) CHECK_FALSE(libraries::parse_dynamic_info(image.substr(0, size)));
   int refused = 0;
   for (std::size_t at = 0; at < 1000; ++at) {
     const char original = std::exchange(image[at], '\xff');
-    refused += cuda_compat::parse_dynamic_info(image) ? 0 : 1;
+    refused += libraries::parse_dynamic_info(image) ? 0 : 1;
     image[at] = original;
   }
   CHECK(refused > 0);
@@ -77,7 +77,9 @@ TEST_CASE("a GPU without a kernel driver is told from one that has another") {
     replace_file(device / "vendor", "0x10de\n");
     replace_file(device / "class", "0x030200\n");
   }
-  CHECK(read_nvidia_hardware(root.path()).without_driver == Strings{"0000:02:00.0"});
+  Inventory inventory;
+  read_pci_bus(Tree(root.path()), inventory);
+  CHECK(inventory.nvidia.without_driver == Strings{"0000:02:00.0"});
 }
 
 TEST_CASE("NUMA binding") {
@@ -99,4 +101,24 @@ TEST_CASE("NUMA binding") {
   CHECK(bind_workers(NumaBinding::core_complex, 3, gpu_nodes, topology, all) ==
         Lists{{4, 5, 10, 11}, {1, 2, 7, 8}, {3, 9}});
   CHECK_THROWS_AS(bind_workers(NumaBinding::exclusive, 1, gpu_nodes, topology, {3, 9}), UsageError);
+}
+
+TEST_CASE("NCCL's log names its ports, its bootstrap interface and libfabric's provider") {
+  health::NcclChoices choices;
+  health::read_nccl_log(
+      "h:1:1 [0] NCCL INFO Bootstrap : Using [0]eth0:10.0.0.1<0>\n"
+      "h:1:1 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/RoCE [RO]; OOB eth0:10.0.0.1<0>\n"
+      "h:1:1 [0] NCCL INFO NET/OFI Selected Provider is tcp;ofi_rxm (found 1 nics)\n",
+      choices);
+  CHECK(choices.bootstrap_interface == "eth0");
+  CHECK(choices.rdma_ports == Strings{"mlx5_0:1", "mlx5_1:1"});
+  CHECK(choices.provider == "tcp");
+
+  Request request;
+  request.checks.push_back({.plugin = "network", .details = {{"rdma", true}, {"provider", "efa"}}});
+  choices.network = "Libfabric";
+  CHECK(collect(health::confirm_transport(request, {{"h", choices}}), &Finding::id) ==
+        Strings{"health.wrong_transport"});
+  choices.provider = "efa";
+  CHECK(health::confirm_transport(request, {{"h", choices}}).empty());
 }

@@ -2,8 +2,8 @@
 
 #include "launcher/base/ranges.hpp"
 #include "plugins/network/choice.hpp"
-#include "plugins/network/nccl_rules.hpp"
-#include "plugins/network/rdma.hpp"
+#include "plugins/network/grammars.hpp"
+#include "plugins/network/rails.hpp"
 
 using namespace gpulaunch;
 
@@ -64,19 +64,55 @@ TEST_CASE("beyond what one stream can measure, advertised speeds decide and nois
   CHECK(chosen_among({{"eth0", 9, 10}, {"eth1", 0.1, 100}}) == Strings{"eth0"});
 }
 
-TEST_CASE("RDMA needs one link layer on every host") {
-  const RdmaPort infiniband{.device = "a", .active = true, .link_layer = "InfiniBand", .rate_gbps = 400};
-  const RdmaPort efa{.device = "e", .active = true, .link_layer = "Unspecified", .rate_gbps = 100};
-  auto closed = infiniband;
-  closed.unusable = "denied";
-  const auto choice = [](const RdmaPort& first, const RdmaPort& second) {
-    const auto made =
-        network::choose_link_layer({{.facts = {.rdma_ports = {first}}}, {.facts = {.rdma_ports = {second}}}});
-    auto words = collect(made.findings, &Finding::id);
-    words.push_back(made.link_layer);
-    return words;
-  };
-  CHECK(choice(infiniband, infiniband) == Strings{"InfiniBand"});
-  CHECK(choice(efa, efa) == Strings{""});
-  CHECK(choice(infiniband, closed) == Strings{"network.rdma_not_everywhere", "network.rdma_unusable", ""});
+TEST_CASE("NCCL's search for a GID") {
+  const std::vector<Gid> table{{0, "fe80::1", 1},  {1, "fe80::1", 2},  {2, "10.0.0.1", 1},
+                               {3, "10.0.0.1", 2}, {5, "10.9.0.1", 1}, {7, "fd02::1", 2}};
+  CHECK(network::nccl_gid_index(table, {}) == 3);
+  CHECK(network::nccl_gid_index(table, {.roce_version = 1}) == 2);
+  CHECK(network::nccl_gid_index(table, {.v6 = true}) == 7);
+  CHECK(network::nccl_gid_index(table, {.range = Subnet::parse("10.9.0.0/16")}) == 5);
+  CHECK(network::nccl_gid_index(table, {.range = Subnet::parse("10.8.0.0/16")}) == 0);
+}
+
+TEST_CASE("UCX's and libfabric's grammars") {
+  CHECK(network::ucx_list_selects("all", "mlx5_0:1"));
+  CHECK_FALSE(network::ucx_list_selects("mlx5_1:1", "mlx5_10:1"));
+  CHECK_FALSE(network::ucx_list_selects("^mlx5_0", "mlx5_0:1"));
+  CHECK(network::ucx_transports_allow_rdma("rc_x,sm"));
+  CHECK(network::ucx_transports_allow_rdma("^cma"));
+  CHECK_FALSE(network::ucx_transports_allow_rdma("tcp,cuda_copy"));
+  CHECK(network::libfabric_selects("^tcp", "efa"));
+  CHECK_FALSE(network::libfabric_selects("tcp,shm", "efa"));
+}
+
+TEST_CASE("a thousand hosts with rails in any order lose exactly the rail that has a dead port") {
+  constexpr int rails = 4;
+  std::vector<network::Host> hosts(1000);
+  const auto rail_of = [](std::size_t host, int place) { return static_cast<int>(host + place) % rails; };
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    for (int place = 0; place < rails; ++place) {
+      hosts[host].facts.fabric.ports.push_back(
+          {.device = text("rail{}", rail_of(host, place)), .link_layer = "InfiniBand", .rate_gbps = 400});
+    }
+  }
+  network::RailTrials trials;
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    auto& working = trials.working.emplace_back();
+    for (int place = 0; place < rails; ++place) {
+      if (host != 617 || rail_of(host, place) != 2) working.emplace_back(place, (place + rails - 1) % rails);
+    }
+  }
+  const auto choice = network::Rails(hosts).choose(trials);
+  REQUIRE(choice.used.size() == hosts.size());
+  for (const auto& used : choice.used)
+    REQUIRE(collect(used, &network::Endpoint::label) == Strings{"rail0:1", "rail1:1", "rail3:1"});
+}
+
+TEST_CASE("hosts that list two networks in opposite orders end up on the same one") {
+  std::vector<network::Host> hosts(2);
+  hosts[0].facts.fabric.ports = {{.link_layer = "Ethernet", .gids = {{{3, "10.1.0.1"}, {5, "10.2.0.1"}}}}};
+  hosts[1].facts.fabric.ports = {{.link_layer = "Ethernet", .gids = {{{3, "10.2.0.2"}, {5, "10.1.0.2"}}}}};
+  const network::EndpointPairs crossed{{0, 1}, {1, 0}};
+  const auto used = network::Rails(hosts).choose({.working = {crossed, crossed}}).used;
+  CHECK(collect(used, [](const auto& own) { return own.front().gid->address; }) == Strings{"10.1.0.1", "10.1.0.2"});
 }

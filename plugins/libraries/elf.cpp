@@ -1,18 +1,14 @@
-#include "plugins/cuda_compat/elf.hpp"
+#include "plugins/libraries/elf.hpp"
 
 #include <elf.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 
 #include <array>
 #include <cstring>
-#include <memory>
 
-#include "launcher/base/fd.hpp"
 #include "launcher/base/ranges.hpp"
+#include "plugins/libraries/mapped_file.hpp"
 
-namespace gpulaunch::cuda_compat {
+namespace gpulaunch::libraries {
 namespace {
 
 #if defined(__aarch64__)
@@ -72,15 +68,23 @@ std::optional<DynamicInfo> parse_dynamic_info(std::string_view image) {
 }
 
 std::optional<DynamicInfo> read_dynamic_info(const fs::path& path) {
-  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  // Mapped, because these files run to a gigabyte and a few pages of them are read.
-  const auto size = static_cast<std::size_t>(status.st_size);
-  void* memory = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
-  if (memory == MAP_FAILED) return std::nullopt;
-  const std::shared_ptr<void> mapping(memory, [size](void* start) { ::munmap(start, size); });
-  return parse_dynamic_info({static_cast<const char*>(memory), size});
+  return parse_dynamic_info(MappedFile(path).bytes());
 }
 
-}  // namespace gpulaunch::cuda_compat
+std::string_view section_of(std::string_view image, std::string_view name) {
+  const auto headers = records_at<Elf64_Ehdr>(image, 0, 1);
+  if (headers.empty() || !image.starts_with(ELFMAG)) return {};
+  const auto sections = records_at<Elf64_Shdr>(image, headers[0].e_shoff, headers[0].e_shnum);
+  if (headers[0].e_shstrndx >= sections.size()) return {};
+  const auto content = [&](const Elf64_Shdr& section) {
+    return image.substr(std::min<std::uint64_t>(section.sh_offset, image.size()), section.sh_size);
+  };
+  const auto names = content(sections[headers[0].e_shstrndx]);
+  for (const auto& section : sections) {
+    const auto rest = names.substr(std::min<std::size_t>(section.sh_name, names.size()));
+    if (rest.substr(0, rest.find('\0')) == name) return content(section);
+  }
+  return {};
+}
+
+}  // namespace gpulaunch::libraries

@@ -6,7 +6,7 @@
 
 #include "launcher/base/files.hpp"
 
-namespace gpulaunch::cuda_compat {
+namespace gpulaunch::libraries {
 
 enum class FoundBy { preload, rpath, library_path, runpath, cache, default_directory };
 
@@ -22,4 +22,4 @@ std::vector<FoundLibrary> find_library(const std::string& soname, const Environm
 // The paths that the content of /etc/ld.so.cache has for a name, in its order.
 Strings look_up_in_cache(std::string_view cache, std::string_view soname);
 
-}  // namespace gpulaunch::cuda_compat
+}  // namespace gpulaunch::libraries

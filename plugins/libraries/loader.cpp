@@ -1,11 +1,11 @@
-#include "plugins/cuda_compat/loader.hpp"
+#include "plugins/libraries/loader.hpp"
 
 #include <array>
 #include <cstring>
 
-#include "plugins/cuda_compat/elf.hpp"
+#include "plugins/libraries/elf.hpp"
 
-namespace gpulaunch::cuda_compat {
+namespace gpulaunch::libraries {
 namespace {
 
 constexpr std::string_view cache_magic = "glibc-ld.so.cache1.1";
@@ -75,4 +75,4 @@ std::vector<FoundLibrary> find_library(const std::string& soname, const Environm
   return found;
 }
 
-}  // namespace gpulaunch::cuda_compat
+}  // namespace gpulaunch::libraries

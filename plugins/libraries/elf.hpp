@@ -6,7 +6,7 @@
 
 #include "launcher/base/files.hpp"
 
-namespace gpulaunch::cuda_compat {
+namespace gpulaunch::libraries {
 
 // What a shared library tells the loader.
 struct DynamicInfo {
@@ -19,5 +19,7 @@ struct DynamicInfo {
 // Both give nothing for a file that is not a whole shared library for this processor. The loader skips those too.
 std::optional<DynamicInfo> parse_dynamic_info(std::string_view image);
 std::optional<DynamicInfo> read_dynamic_info(const fs::path& path);
+// Empty when the image has no such section.
+std::string_view section_of(std::string_view image, std::string_view name);
 
-}  // namespace gpulaunch::cuda_compat
+}  // namespace gpulaunch::libraries

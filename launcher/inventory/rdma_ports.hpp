@@ -1,0 +1,11 @@
+#pragma once
+
+#include "launcher/inventory/inventory.hpp"
+#include "launcher/inventory/tree.hpp"
+
+namespace gpulaunch {
+
+// Every port that sysfs lists, whatever its state, with its GIDs and the interfaces that it stands behind.
+std::vector<RdmaPort> read_rdma_ports(const Tree& tree);
+
+}  // namespace gpulaunch

@@ -1,0 +1,32 @@
+#include "launcher/base/ranges.hpp"
+#include "launcher/inventory/gpus.hpp"
+#include "launcher/inventory/pci.hpp"
+#include "launcher/inventory/system.hpp"
+#include "launcher/process/probe.hpp"
+#include "launcher/report/json_report.hpp"
+#include "launcher/report/topology.hpp"
+#include "launcher/tools/tools.hpp"
+
+namespace gpulaunch {
+
+std::string show_topology(const Settings& settings, const Environment& env) {
+  const Tree tree(settings.sysroot);
+  LaunchOutcome outcome;
+  outcome.host = host_name();
+  auto& inventory = outcome.inventory = discover_hardware(tree, env);
+  if (tree.is_live()) {
+    Subprobe driver([&](JsonLines& parent) { parent.send(discover_gpus(env)); });
+    const auto answer = driver.lines().receive(Clock::now() + from_seconds(settings.checks.timeout_seconds));
+    const auto found = answer ? answer->get<GpuDiscovery>() : GpuDiscovery{{.state = DriverState::hung}};
+    inventory.driver = found.driver;
+    inventory.gpus = found.gpus;
+  }
+  const auto gpus = place_gpus(inventory, describe_pci_gpus(tree, inventory.pci));
+  if (!settings.json) return topology_tables(inventory, gpus);
+  outcome.ending = message::End();
+  auto report = json_report(outcome);
+  report["topology"] = gpus;
+  return dump_json(report, 2) + '\n';
+}
+
+}  // namespace gpulaunch

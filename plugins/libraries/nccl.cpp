@@ -1,0 +1,76 @@
+#include "plugins/libraries/nccl.hpp"
+
+#include <nccl.h>
+
+#include "launcher/base/ranges.hpp"
+#include "launcher/base/shared_library.hpp"
+#include "launcher/process/probe.hpp"
+#include "plugins/libraries/elf.hpp"
+#include "plugins/libraries/mapped_file.hpp"
+
+namespace gpulaunch::libraries {
+namespace {
+
+constexpr const char* nccl_soname = "libnccl.so.2";
+constexpr auto nccl_load_patience = 10s;
+
+// torch and JAX both fall back on the NCCL wheel when their own search fails.
+std::string nccl_wheel(const PythonEnvironment& python) {
+  for (const auto& directory : python.search_path) {
+    if (const auto path = fs::path(directory) / "nvidia/nccl/lib" / nccl_soname; read_dynamic_info(path)) return path;
+  }
+  return "";
+}
+
+// "NCCL version 2.28.9+cuda13.0". Other texts begin the same way, and go on without a number.
+int release_in_banner(std::string_view constants) {
+  constexpr std::string_view lead = "NCCL version ";
+  for (auto at = constants.find(lead); at != std::string_view::npos; at = constants.find(lead, at + 1)) {
+    const auto rest = constants.substr(at + lead.size(), 16);
+    const auto parts =
+        collect(split(rest.substr(0, rest.find_first_not_of("0123456789.")), '.'),
+                [](const std::string& part) { return static_cast<int>(parse_integer(part).value_or(0) % 100); });
+    if (parts.size() == 3) return nccl_release(parts[0], parts[1], parts[2]);
+  }
+  return 0;
+}
+
+}  // namespace
+
+JobNccl find_nccl(const PythonEnvironment& python, const Environment& env) {
+  fs::path requester;
+  if (python.torch && !python.torch->cuda.empty()) {
+    // conda links torch/lib to the environment's lib directory, and $ORIGIN is then that.
+    requester = real_path(fs::path(python.torch->directory) / "lib/libtorch_cuda.so");
+    if (const auto info = read_dynamic_info(requester); info && !has(info->needed, nccl_soname))
+      return {requester, true};
+  }
+  const auto copies = find_library(nccl_soname, env, requester);
+  const bool preloaded = !copies.empty() && copies.front().by == FoundBy::preload;
+  JobNccl nccl;
+  if (copies.empty() || (requester.empty() && !preloaded)) nccl.path = nccl_wheel(python);
+  if (nccl.path.empty() && !copies.empty()) nccl.path = real_path(copies.front().path);
+  return nccl;
+}
+
+int read_nccl_release(const JobNccl& nccl) {
+  const int release = release_in_banner(section_of(MappedFile(nccl.path).bytes(), ".rodata"));
+  if (release != 0 || nccl.built_in || nccl.path.empty()) return release;
+  // Loading it is slower, and needs its dependencies.
+  Subprobe asking([&](JsonLines& parent) {
+    int code = 0;
+    GPULAUNCH_SYMBOL(SharedLibrary(nccl.path), ncclGetVersion)(&code);
+    parent.send(code);
+  });
+  return nccl_release_of_code(asking.lines().receive(Clock::now() + nccl_load_patience).value_or(0).get<int>());
+}
+
+std::string nccl_release_text(int release) {
+  return text("{}.{}.{}", release / 10000, release % 10000 / 100, release % 100);
+}
+
+int nccl_release_of_code(int code) {
+  return code < 10000 ? nccl_release(code / 1000, code % 1000 / 100, code % 100) : code;
+}
+
+}  // namespace gpulaunch::libraries

@@ -1,0 +1,231 @@
+#include "launcher/base/ranges.hpp"
+#include "plugins/network/choice.hpp"
+#include "plugins/network/hooks.hpp"
+#include "plugins/network/ports.hpp"
+#include "plugins/network/ucx.hpp"
+
+namespace gpulaunch::network {
+namespace {
+
+constexpr std::size_t largest_sample = 4U << 20U;
+constexpr int samples = 3;
+
+struct Layout {
+  std::vector<Host> hosts;
+  std::vector<std::size_t> host_of_node;
+};
+
+// Nodes with the same key are one host.
+Layout lay_out(const std::vector<NodeInfo>& nodes, std::string (*key_of)(const NetworkFacts&)) {
+  Layout layout;
+  std::map<std::string, std::size_t> by_key;
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    auto facts = facts_of(nodes[node]).value_or(NetworkFacts());
+    const auto [entry, is_new] = by_key.emplace(key_of(facts), layout.hosts.size());
+    if (is_new) layout.hosts.push_back({nodes[node].host, node, nodes[node].address, std::move(facts)});
+    layout.host_of_node.push_back(entry->second);
+  }
+  return layout;
+}
+
+std::string network_stack(const NetworkFacts& facts) { return facts.network_id; }
+// Containers on the host's network can still differ in their devices, libraries and variables.
+std::string stack_and_fabric(const NetworkFacts& facts) { return facts.network_id + dump_json(facts.fabric); }
+
+PluginRound ring_round(const std::vector<Host>& hosts, const std::vector<Candidate>& candidates,
+                       double connect_seconds) {
+  TaskGroup ring{.nodes = collect(hosts, &Host::node)};
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    const auto addresses =
+        collect(candidates, [&](const Candidate& candidate) { return candidate.attachments[host].address.address; });
+    ring.tasks.emplace_back(tcp_ring::RingTask{addresses, connect_seconds, largest_sample, samples});
+  }
+  return {{std::move(ring)}, true};
+}
+
+// Each link as it did in its best round: a busy machine can spoil a measurement, but never improve one.
+std::vector<Trial> read_trials(const std::vector<Candidate>& candidates, const std::vector<PluginRound>& rounds) {
+  auto trials = collect(candidates, [](const Candidate& candidate) { return Trial{candidate}; });
+  for (const auto& round : rounds) {
+    const auto& results = round.groups.front().results;
+    for (std::size_t host = 0; host < results.size(); ++host) {
+      auto links = results[host].result.is_array() ? results[host].result.get<std::vector<tcp_ring::Link>>()
+                                                   : std::vector<tcp_ring::Link>();
+      links.resize(trials.size(), {.target = "its address", .error = "the test did not run"});
+      for (std::size_t network = 0; network < trials.size(); ++network) {
+        auto& known = trials[network].links;
+        const auto& link = links[network];
+        known.resize(results.size());
+        if (!known[host].works() || (link.works() && link.bits_per_second > known[host].bits_per_second))
+          known[host] = link;
+      }
+    }
+  }
+  return trials;
+}
+
+bool is_verbs_round(const PluginRound& round) {
+  const auto& tasks = round.groups.front().tasks;
+  return !tasks.empty() && tasks.front().contains("verbs");
+}
+
+// Where verbs cannot be tried, TCP between the ports' own addresses is the next best witness.
+void leave_out_ports_that_tcp_cannot_reach(Host& host, const Strings& reaching) {
+  auto& fabric = host.facts.fabric;
+  const auto netdev_of = [](const RdmaPort& port) { return port.gids ? port.gids->front().netdev : ""; };
+  const auto reaches = [&](const RdmaPort& port) { return has(reaching, netdev_of(port)); };
+  if (ports_are_given(fabric) || std::ranges::none_of(fabric.ports, reaches)) return;
+  std::erase_if(fabric.ports, [&](const RdmaPort& port) {
+    if (reaches(port) || find_by(host.facts.nics, &Nic::name, netdev_of(port)) == nullptr) return false;
+    fabric.left_out[port.name()] = text("its interface {} does not reach every node", netdev_of(port));
+    return true;
+  });
+}
+
+std::string summarise_transport(const TransportChoice& choice, const Platform& platform) {
+  const auto& plan = choice.plan;
+  const auto on = platform.title.empty() ? "" : " on " + platform.title;
+  if (plan.carrier == Carrier::vendor) return platform.transport + on;
+  if (plan.carrier != Carrier::verbs) return plan.carrier == Carrier::sockets ? "no RDMA" : "";
+  const auto ports = collect(choice.ports.front().used, [](const ChosenPort& port) {
+    return port.gid ? text("{} (GID {})", port.name, port.gid->index) : port.name;
+  });
+  return text("RDMA over {}{}{} through {}; {}", choice.link_layer == "Ethernet" ? "RoCE" : choice.link_layer,
+              plan.uses_platform_transport ? " with " + platform.transport : "", on,
+              ports.size() > 2 ? counted(std::ssize(ports), "port") : join(ports, " and "), plan.why);
+}
+
+class Decision {
+ public:
+  explicit Decision(const Request& request)
+      : request_(request),
+        stacks_(lay_out(request.nodes, network_stack)),
+        fabrics_(lay_out(request.nodes, stack_and_fabric)),
+        can_measure_(request.job.command != Mode::env),
+        on_one_machine_(can_measure_ && stacks_.hosts.size() == 1) {
+    for (const auto& round : request.rounds) (is_verbs_round(round) ? verbs_rounds_ : tcp_rounds_).push_back(round);
+  }
+
+  Reply choose_networks() {
+    const double patience = request_.settings.at("connect_timeout").get<double>();
+    const auto candidates = on_one_machine_ ? std::vector<Candidate>() : find_candidates(stacks_.hosts);
+    trials_ = read_trials(candidates, tcp_rounds_);
+    const auto done = tcp_rounds_.size();
+    if (can_measure_ && !candidates.empty() && (done == 0 || (done == 1 && worth_repeating(trials_))))
+      return {.round = ring_round(stacks_.hosts, candidates, patience * (done == 0 ? 1 : 2))};
+
+    const auto& hosts = fabrics_.hosts;
+    if (!can_measure_ || hosts.size() == 1 || !wants_verbs(hosts)) return verdict();
+    if (!request_.job.sysroot.empty()) {
+      stand_in_for_verbs();
+      return verdict();
+    }
+    const Rails rails(hosts);
+    if (verbs_rounds_.empty()) return {.round = rails.likely_round(patience)};
+    if (verbs_rounds_.size() == 1 && !rails.read(verbs_rounds_).all_worked)
+      return {.round = rails.thorough_round(3 * patience)};
+    return verdict();
+  }
+
+  // NCCL does not use UCX, so a job on plain TCP is spared the time unless it asks.
+  [[nodiscard]] Reply verify() const {
+    const auto& hosts = stacks_.hosts;
+    if (hosts.size() == 1 || request_.plan.is_null() || !request_.job.sysroot.empty()) return {};
+    if (!request_.rounds.empty()) return assess_ucx(hosts, request_.rounds.front());
+    const bool on_verbs = request_.plan.get<NetworkPlan>().transport.carrier == Carrier::verbs;
+    const bool has_ucx = std::ranges::all_of(hosts, [](const Host& host) { return host.facts.has_ucx; });
+    if (!on_verbs && request_.job.check != CheckLevel::full) return {};
+    if (!has_ucx)
+      return {.findings = {{"network.ucx_skipped", Severity::skipped,
+                            text("the UCX check: not every node has {}", ucx_soname)}}};
+    Reply reply;
+    reply.round = PluginRound{{{.nodes = collect(hosts, &Host::node), .task = {{"ucx", true}}}}, true};
+    return reply;
+  }
+
+ private:
+  void stand_in_for_verbs() {
+    for (auto& host : fabrics_.hosts) {
+      Strings reaching;
+      for (const auto& trial : trials_) {
+        if (trial.works()) reaching.push_back(trial.candidate.attachments[stacks_.host_of_node[host.node]].nic.name);
+      }
+      leave_out_ports_that_tcp_cannot_reach(host, reaching);
+    }
+    findings_.push_back(
+        {"network.rdma_skipped", Severity::skipped, "the RDMA test: no device is opened under --sysroot"});
+  }
+
+  Reply verdict() {
+    const bool needs_nccl = std::ranges::any_of(request_.nodes, [](const NodeInfo& node) {
+      const auto stack = node.facts.find("cuda_compat");
+      return stack != node.facts.end() && stack->second.is_object() && stack->second.value("needs_cuda", false);
+    });
+    const auto transport = choose_transport({fabrics_.hosts, request_.job, needs_nccl, verbs_rounds_});
+    const bool on_rdma = transport.plan.carrier == Carrier::verbs || transport.plan.carrier == Carrier::vendor;
+    Choice choice;
+    choice.why = "the whole job is on this machine";
+    if (!on_one_machine_) choice = choose(stacks_.hosts, trials_, !on_rdma);
+
+    Reply reply;
+    reply.findings = choice.findings;
+    append(reply.findings, transport.findings);
+    append(reply.findings, findings_);
+    const bool v6 = !choice.networks.empty() && choice.networks.front()->candidate.v6;
+    reply.plan = NetworkPlan{on_one_machine_, v6, choice.why, transport.link_layer, transport.plan};
+    for (std::size_t node = 0; node < request_.nodes.size(); ++node) {
+      const auto interfaces = collect(choice.networks, [&](const Trial* trial) {
+        return trial->candidate.attachments[stacks_.host_of_node[node]].nic.name;
+      });
+      reply.node_plans.emplace_back(NodePlan{interfaces, transport.ports[fabrics_.host_of_node[node]]});
+    }
+
+    const auto& platform = fabrics_.hosts.front().facts.fabric.platform;
+    Strings parts{on_one_machine_ ? "loopback, as " + choice.why : choice.why};
+    if (transport.plan.across_hosts || request_.job.command == Mode::doctor)
+      parts.push_back(summarise_transport(transport, platform));
+    std::erase(parts, "");
+    reply.summary = join(parts, "; ");
+    reply.details = {
+        {"platform", platform.name},
+        {"rdma", on_rdma && transport.plan.across_hosts},
+        {"transport", transport.plan.uses_platform_transport ? platform.transport : transport.plan.nccl_net},
+        {"provider", transport.plan.uses_platform_transport ? platform.provider : ""},
+        {"link_layer", transport.link_layer},
+        {"rdma_proven", transport.proven},
+        {"ports", transport.ports.front()}};
+    for (const auto& trial : trials_) {
+      reply.details["networks"].push_back({{"name", trial.candidate.label()},
+                                           {"chosen", has(choice.networks, &trial)},
+                                           {"reaches_all", trial.links.empty() ? Json() : Json(trial.works())},
+                                           {"bits_per_second", trial.bits_per_second()}});
+    }
+    return reply;
+  }
+
+  const Request& request_;
+  Layout stacks_;
+  Layout fabrics_;
+  bool can_measure_;
+  bool on_one_machine_;
+  std::vector<PluginRound> tcp_rounds_;
+  std::vector<PluginRound> verbs_rounds_;
+  std::vector<Trial> trials_;
+  Findings findings_;
+};
+
+}  // namespace
+
+Reply decide(const Request& request) {
+  if (!std::ranges::all_of(request.nodes, [](const NodeInfo& node) {
+        return node.facts.contains("network") && !node.facts.at("network").is_null();
+      })) {
+    if (!request.job.require_rdma || request.phase != Phase::choose) return {};
+    return {.findings = {{"network.rdma_inconclusive", Severity::error,
+                          "--require-rdma was given, and a node's devices could not be read"}}};
+  }
+  Decision decision(request);
+  return request.phase == Phase::choose ? decision.choose_networks() : decision.verify();
+}
+
+}  // namespace gpulaunch::network
