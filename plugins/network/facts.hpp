@@ -63,7 +63,7 @@ struct Reservations {
   Findings obstacles;     // to RDMA, on hardware that has it. Errors under --require-rdma
   Findings across_hosts;  // harmless to a job on one machine
   Findings doubts;        // that a real transfer would lay to rest
-  Findings remarks;  // too ordinary for a run to print
+  Findings remarks;       // too ordinary for a run to print
 };
 GPULAUNCH_JSON(Reservations, obstacles, across_hosts, doubts, remarks)
 

@@ -34,7 +34,7 @@ Isolated run_isolated(const std::function<Json(const Exchange&)>& work, const Ex
       outcome.problem =
           Clock::now() >= deadline ? text("it did not finish within {:g} s", seconds) : "its process " + child.end();
     }
-    const auto words = outcome.problem.empty() ? "" : output.text({"Fatal", "ERROR"});
+    const auto words = outcome.problem.empty() ? "" : output.text({"Fatal", "Assertion", "ERROR"});
     if (!words.empty()) outcome.problem += text(" ({})", words);
     return outcome;
   }

@@ -93,17 +93,20 @@ class PortSurvey {
     Strings named;
     Strings spare;
     for (const auto& port : ports_) {
-      const bool is_named = !list.empty() && !list.starts_with('^') && nccl_list_selects(exactly, port.device, port.port);
+      const bool is_named =
+          !list.empty() && !list.starts_with('^') && nccl_list_selects(exactly, port.device, port.port);
       if (!port.active) (is_named ? named : spare).push_back(port.name());
     }
     std::erase_if(ports_, [](const RdmaPort& port) { return !port.active; });
     if (!named.empty()) {
-      reservations_.obstacles.push_back({"network.user_port_down", Severity::warning,
-                                         text("{} names {}, whose link is down", cite(given_, "NCCL_IB_HCA"), abbreviate(named)),
-                                         "check its cable and the subnet manager, or unset the variable"});
+      reservations_.obstacles.push_back(
+          {"network.user_port_down", Severity::warning,
+           text("{} names {}, whose link is down", cite(given_, "NCCL_IB_HCA"), abbreviate(named)),
+           "check its cable and the subnet manager, or unset the variable"});
     }
     if (!spare.empty() && !ports_.empty())
-      reservations_.remarks.push_back({"network.rdma_port_down", Severity::note, "left out, as their links are down: " + abbreviate(spare)});
+      reservations_.remarks.push_back(
+          {"network.rdma_port_down", Severity::note, "left out, as their links are down: " + abbreviate(spare)});
   }
 
   void leave_out_unusable(const VerbsSurvey& verbs) {

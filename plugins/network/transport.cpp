@@ -97,7 +97,7 @@ class TransportChooser {
       give_up_rdma(
           "network.rdma_dead",
           text("the RDMA ports are active, but carry no data around the job{}",
-               trials.failures.empty() ? ", though some pairs of them work" : ": " + abbreviate(trials.failures, 2)),
+               trials.failures.empty() ? ", though some pairs of them work" : ": " + abbreviate(trials.failures, 1)),
           "check the subnet manager and partitions, or for RoCE the routes, VLANs, MTU and switches, between those "
           "nodes");
     } else {
@@ -258,7 +258,7 @@ class TransportChooser {
     }
     plan_.carrier = Carrier::sockets;
     plan_.nccl_net = "Socket";
-    plan_.why = cause;
+    plan_.why = "RDMA cannot work for the whole job: see " + id;
     add({id, shortfall(), question_.job.require_rdma ? cause : cause + ". Every node uses TCP instead", cure});
   }
 

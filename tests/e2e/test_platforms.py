@@ -63,7 +63,7 @@ def test_a3_ultra_takes_googles_script_and_adds_only_its_own_devices(lab, node, 
     add_interfaces(lab, node, tree, [f"gpu{rail}rdma0" for rail in range(8)], prefix=32)
     a3_ultra(aws_libraries(tree)).write(
         GIB_SCRIPT,
-        "echo hello\nexport NCCL_NET=gIB NCCL_IB_TC=$((50 + 6)) NCCL_CROSS_NIC=0 CUDA_VISIBLE_DEVICES=0\n[ -d /no ] && x=1",
+        "echo\nexport NCCL_NET=gIB NCCL_IB_TC=$((50 + 6)) NCCL_CROSS_NIC=0 CUDA_VISIBLE_DEVICES=0\n[ -d /no ] && :",
     )
     ports = ",".join(f"mlx5_{rail}:1" for rail in range(8))
     report = plan(platform="gke-a3-ultra", env={"NCCL_CROSS_NIC": 2})

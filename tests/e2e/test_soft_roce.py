@@ -31,19 +31,17 @@ SCRIPT = """
     gpulaunch env --json --sysroot /tmp/saved >/share/replayed.$NODE.json
 
     echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+    ip address del 10.72.1.$NODE/24 dev eth0
     ip link add mv0 link eth0 type macvlan mode bridge
     ip address add 10.72.2.$NODE/24 dev mv0
     ip link set mv0 up
-    ip address del 10.72.1.$NODE/24 dev eth0
     endpoint=10.72.2.1
     check dead
     check dead_and_required --require-rdma
 
     ip address add 10.72.1.$NODE/24 dev eth0
-    ip address add 10.72.3.$NODE/24 dev mv0
-    ip address del 10.72.2.$NODE/24 dev mv0
     endpoint=10.72.1.1
-    check two_addresses --require-rdma
+    check dead_gid_first --require-rdma
 """
 
 
@@ -57,15 +55,22 @@ def test_doctor_between_two_guests(box):
     def details(report, phase):
         return next(c["details"] for c in report["checks"] if (c["plugin"], c["phase"]) == ("network", phase))
 
-    for node, report in enumerate(reports("healthy") + reports("two_addresses")):
+    for report in reports("healthy") + reports("dead_gid_first"):
         found = variables(report)
         assert (report["status"], finding_ids(report, "error", "warning")) == (0, [])
         assert (found["NCCL_IB_HCA"], found["NCCL_NET"]) == ("=rxe0:1", "IB")
         assert found["UCX_NET_DEVICES"].startswith("rxe0:1,")
-        gids = {str(gid["index"]): gid["address"] for gid in report["inventory"]["rdma_ports"][0]["gids"]}
-        assert gids[found["NCCL_IB_GID_INDEX"]] == f"10.72.1.{node % 2 + 1}"
+        assert details(report, "choose")["ports"]["used"][0]["gid"]["address"] == "10.72.1.1"
         assert details(report, "choose")["rdma_proven"]
         assert "rc_verbs/rxe0:1" in details(report, "verify")["lanes"]
+
+    for report in reports("dead_gid_first"):
+        found, table = variables(report), report["inventory"]["rdma_ports"][0]["gids"]
+        assert [gid["netdev"] for gid in table if ":" not in gid["address"]] == ["mv0", "eth0"]
+        (right,) = (str(gid["index"]) for gid in table if gid["address"].startswith("10.72.1."))
+        # Which of the two NCCL gets depends on the release that this machine has.
+        assert found.get("NCCL_IB_GID_INDEX") == right or found["NCCL_IB_ADDR_RANGE"] == "10.72.0.0/23"
+        assert found["UCX_IB_GID_INDEX"] == right
 
     for report in reports("ucx_aborts"):
         assert (report["status"], finding_ids(report, "error", "warning")) == (0, ["network.ucx_failed"])
