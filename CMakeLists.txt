@@ -41,20 +41,22 @@ target_compile_definitions(core PUBLIC GPULAUNCH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PUBLIC dependencies)
 embed(core kernels fatbin "${fatbin}")
 embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
+embed(core scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
+embed_configs(core incompatibilities)
 embed_configs(core platforms)
 
 # Most of the compiler's and the linter's time goes on Asio and JSON. In a unity build, a part reads them once.
 set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
-        launcher/process launcher/rendezvous launcher/report launcher/store launcher/tools kernels plugins)
+        launcher/process launcher/rendezvous launcher/report launcher/store launcher/tools kernels
+        plugins plugins/cuda_compat plugins/network)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
   string(MAKE_C_IDENTIFIER ${part} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-  target_sources(core PRIVATE ${sources})
+  list(APPEND core_sources ${sources})
 endforeach()
-# As large as all the other plugins together.
-file(GLOB sources CONFIGURE_DEPENDS plugins/network/*.cpp)
-set_source_files_properties(${sources} PROPERTIES UNITY_GROUP plugins_network)
+list(REMOVE_DUPLICATES core_sources)
+target_sources(core PRIVATE ${core_sources})
 # These two compile fmt's implementation, which must come before any other inclusion of it.
 set_source_files_properties(launcher/base/format.cpp launcher/report/log.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)

@@ -32,9 +32,10 @@ std::vector<BuiltinPlugin> builtin_plugins() { return {cuda_compat::plugin(), ne
     serve_plugin(*plugin);
   } else {
     auto agent = JsonLines::standard();
-    const auto query = agent.receive().value_or(Json::object()).get<SystemQuery>();
+    const auto query = agent.receive().value_or(Json::object());
     const auto env = current_environment();
-    agent.send(name == "gpus" ? Json(discover_gpus(env)) : Json(discover_system(query, env)));
+    agent.send(name == "gpus" ? Json(discover_gpus(env, from_seconds(query.value("fabric_seconds", 0.0))))
+                              : Json(discover_system(query.get<SystemQuery>(), env)));
   }
   // Vendor libraries' exit handlers are slow, and can hang.
   ::_exit(exit_status::success);

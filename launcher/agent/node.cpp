@@ -121,7 +121,7 @@ Async<> Node::discover() {
   std::optional<Call> gpus;
   if (settings_.sysroot.empty()) {
     probes_.insert(&gpus.emplace(loop_, reaper_, Command{probe_command("gpus"), variables_.env()}, max_probe_reply));
-    gpus->send("{}\n", true);
+    gpus->send(dump_json({{"fabric_seconds", settings_.checks.timeout_seconds / 2}}) + '\n', true);
   }
   ++busy_;
   const auto system_outcome = co_await system.wait(deadline);

@@ -110,9 +110,7 @@ Command worker_command(const WorkerContext& context, int local_rank) {
   env["TORCHELASTIC_RUN_ID"] = place.run_id;
   env["TORCHELASTIC_USE_AGENT_STORE"] = context.store_is_served ? "True" : "False";
   env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = settings.signals_text;
-  env.emplace(
-      torch_is_older_than(context.inventory, "2.2") ? "NCCL_ASYNC_ERROR_HANDLING" : "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-      "1");
+  env.emplace(async_error_variables(context.inventory.python).first, "1");
   if (context.workers_on_machine > 1) env.emplace("OMP_NUM_THREADS", "1");
   if (settings.virtual_local_rank) give_one_gpu(env, local_rank);
   add_jax_variables(context, local_rank, env);

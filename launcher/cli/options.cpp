@@ -65,7 +65,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"logs-specs", torchrun_no_pet, torchrun_only, "default", "Use the output flags"},
 
     {"config", ours, general, "FILE", "A TOML file of settings and plugins"},
-    {"site-dir", ours, general, "DIR", "Where a site's own platform profiles are (/etc/gpulaunch)"},
+    {"site-dir", ours, general, "DIR", "Where a site's own platforms and incompatibilities are (/etc/gpulaunch)"},
     {"quiet", ours, general, "", "Print only warnings and errors"},
     {"verbose", ours, general, "", "Also print each variable's reason, and how long each step took"},
     {"print-completion", torchrun_no_pet, general, "SHELL", "Print completion for bash, zsh or tcsh"},

@@ -4,9 +4,11 @@
 #include <nvml.h>
 
 #include <array>
+#include <thread>
 
 #include "launcher/base/files.hpp"
 #include "launcher/base/shared_library.hpp"
+#include "launcher/process/probe.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -89,9 +91,47 @@ void ask_nvml(GpuDiscovery& found) {
   }
 }
 
+unsigned fabric_state_of(const SharedLibrary& nvml, nvmlDevice_t device) {
+  try {
+    nvmlGpuFabricInfo_v2_t info{.version = nvmlGpuFabricInfo_v2};
+    const auto result =
+        GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetGpuFabricInfoV)(device, reinterpret_cast<nvmlGpuFabricInfoV_t*>(&info));
+    return result == NVML_SUCCESS ? info.state : NVML_GPU_FABRIC_STATE_NOT_SUPPORTED;
+  } catch (const LibraryError&) {
+    // Drivers before R550 have only the call that later headers deprecate.
+    nvmlGpuFabricInfo_t info{};
+    const auto ask = reinterpret_cast<nvmlReturn_t (*)(nvmlDevice_t, nvmlGpuFabricInfo_t*)>(
+        nvml.symbol("nvmlDeviceGetGpuFabricInfo"));
+    return ask(device, &info) == NVML_SUCCESS ? info.state : NVML_GPU_FABRIC_STATE_NOT_SUPPORTED;
+  }
+}
+
+// Of the GPU that is furthest behind.
+std::string ask_fabric_state(int gpus) {
+  const SharedLibrary nvml("libnvidia-ml.so.1");
+  constexpr std::array names{"", "not started", "in progress", "completed"};
+  auto least = static_cast<unsigned>(names.size());
+  for (int index = 0; index < gpus; ++index) {
+    nvmlDevice_t device = nullptr;
+    if (GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetHandleByIndex_v2)(index, &device) != NVML_SUCCESS) continue;
+    if (const auto state = fabric_state_of(nvml, device); state != NVML_GPU_FABRIC_STATE_NOT_SUPPORTED)
+      least = std::min(least, state);
+  }
+  return least < names.size() ? names.at(least) : "";
+}
+
+// NVML has no event for it.
+void wait_for_fabric(GpuDiscovery& found, const Environment& env, Duration patience) {
+  const auto deadline = Clock::now() + patience;
+  auto& state = found.driver.nvlink_fabric = ask_fabric_state(found.driver.nvml_gpus);
+  for (; state == "in progress" && Clock::now() < deadline; state = ask_fabric_state(found.driver.nvml_gpus))
+    std::this_thread::sleep_for(100ms);
+  if (state == "completed" && patience > Duration()) found = discover_gpus_afresh(env, deadline + patience);
+}
+
 }  // namespace
 
-GpuDiscovery discover_gpus(const Environment& env) {
+GpuDiscovery discover_gpus(const Environment& env, Duration fabric_patience) {
   GpuDiscovery found;
   try {
     ask_cuda(env, found);
@@ -100,11 +140,21 @@ GpuDiscovery discover_gpus(const Environment& env) {
   }
   try {
     ask_nvml(found);
+    if (found.driver.error == CUDA_ERROR_SYSTEM_NOT_READY) wait_for_fabric(found, env, fabric_patience);
   } catch (const LibraryError&) {
     // CUDA works without NVML, as in a container that lacks the "utility" capability.
     return found;
   }
   return found;
+}
+
+GpuDiscovery discover_gpus_afresh(const Environment& env, Instant deadline) {
+  Helper probe(probe_command("gpus"), env);
+  if (const auto answer = probe.next_line(deadline)) return parse_json(*answer).get<GpuDiscovery>();
+  GpuDiscovery failed;
+  failed.driver.state = Clock::now() >= deadline ? DriverState::hung : DriverState::crashed;
+  failed.driver.problem = probe.end();
+  return failed;
 }
 
 }  // namespace gpulaunch

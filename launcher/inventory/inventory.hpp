@@ -50,13 +50,15 @@ struct RdmaPort {
   std::string unusable;  // why this process cannot open the device; empty when it can
   Strings netdevs;
   std::optional<std::vector<Gid>> gids;  // of a RoCE port whose table can be read
+  std::map<std::string, std::int64_t> error_counters;
 
   [[nodiscard]] std::string name() const { return text("{}:{}", device, port); }
   [[nodiscard]] bool is_roce() const { return link_layer == "Ethernet"; }
   // EFA and some others have neither link layer, and NCCL's own RDMA transport cannot use them.
   [[nodiscard]] bool is_verbs() const { return is_roce() || link_layer == "InfiniBand"; }
 };
-GPULAUNCH_JSON(RdmaPort, device, port, active, link_layer, rate_gbps, pci_address, unusable, netdevs, gids)
+GPULAUNCH_JSON(RdmaPort, device, port, active, link_layer, rate_gbps, pci_address, unusable, netdevs, gids,
+               error_counters)
 
 // A GPU or a network device.
 struct PciDevice {
@@ -115,9 +117,10 @@ struct CudaDriver {
   int cuda_version = 0;  // 12040 is 12.4
   int error = 0;         // from cuInit
   std::string problem;
-  int nvml_gpus = 0;  // NVML ignores CUDA_VISIBLE_DEVICES
+  int nvml_gpus = 0;          // NVML ignores CUDA_VISIBLE_DEVICES
+  std::string nvlink_fabric;  // after error 802: "not started", "in progress" or "completed", where NVML knows
 };
-GPULAUNCH_JSON(CudaDriver, state, library, cuda_version, error, problem, nvml_gpus)
+GPULAUNCH_JSON(CudaDriver, state, library, cuda_version, error, problem, nvml_gpus, nvlink_fabric)
 
 // What the kernel shows of NVIDIA hardware, whether or not CUDA starts.
 struct NvidiaHardware {
@@ -143,8 +146,18 @@ struct PythonEnvironment {
   Strings search_path;
   std::optional<Torch> torch;
   bool jax = false;
+  std::string interpreter;       // behind any shim
+  std::string extension_suffix;  // of the modules that were built for it
 };
-GPULAUNCH_JSON(PythonEnvironment, executable, chosen_by, problem, search_path, torch, jax)
+GPULAUNCH_JSON(PythonEnvironment, executable, chosen_by, problem, search_path, torch, jax, interpreter,
+               extension_suffix)
+
+// The name under which this torch reads whether an NCCL error ends a worker, and then the one that it does not go by.
+inline std::pair<std::string, std::string> async_error_variables(const PythonEnvironment& python) {
+  std::pair<std::string, std::string> names("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING");
+  if (python.torch && natural_less(python.torch->version, "2.2")) std::swap(names.first, names.second);
+  return names;
+}
 
 struct UserSetting {
   std::string value;

@@ -1,12 +1,7 @@
 #include "launcher/inventory/python.hpp"
 
-#include <sys/wait.h>
-
-#include <csignal>
-
-#include "launcher/base/fd.hpp"
 #include "launcher/base/ranges.hpp"
-#include "launcher/process/spawn.hpp"
+#include "launcher/process/probe.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -16,6 +11,7 @@ constexpr const char* package_query = R"(
 import sys
 if sys.path and not sys.path[0]:
     del sys.path[0]
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 sys.path.insert(0, sys.argv[1])
 for name in ("torch", "jax"):
@@ -24,6 +20,8 @@ for name in ("torch", "jax"):
         print("\ngpulaunch " + name + " " + spec.origin)
 for entry in sys.path:
     print("gpulaunch path " + entry)
+print("gpulaunch interpreter " + sys.executable)
+print("gpulaunch suffix " + EXTENSION_SUFFIXES[0])
 print("gpulaunch end ", flush=True)
 )";
 constexpr auto query_time = 20s;
@@ -58,35 +56,25 @@ PythonEnvironment choose_python(const Environment& env, const fs::path& own_dire
 }
 
 void find_packages(PythonEnvironment& python, const Environment& env, const std::string& first_on_path) {
-  auto answer = make_pipe();
-  const auto no_input = make_pipe().read;
-  const pid_t pid = spawn({.argv = {python.executable, "-c", package_query, first_on_path},
-                           .env = env,
-                           .input = no_input.get(),
-                           .output = answer.write.get()});
-  answer.write.reset();
-  python.problem = "it did not say where its packages are";
-  LineReader lines(answer.read.get());
+  Helper interpreter({python.executable, "-c", package_query, first_on_path}, env);
   const auto deadline = Clock::now() + query_time;
-  while (const auto line = lines.next(deadline)) {
+  while (const auto line = interpreter.next_line(deadline)) {
     const auto field = [&](std::string_view key) {
       const auto label = text("gpulaunch {} ", key);
       return line->starts_with(label) ? std::optional(line->substr(label.size())) : std::nullopt;
     };
     if (const auto entry = field("path")) python.search_path.push_back(*entry);
+    if (const auto program = field("interpreter")) python.interpreter = *program;
+    if (const auto suffix = field("suffix")) python.extension_suffix = *suffix;
     if (field("jax")) python.jax = true;
     if (const auto origin = field("torch")) {
       const auto directory = fs::path(*origin).parent_path();
       python.torch = parse_torch_version(read_file(directory / "version.py").value_or(""));
       python.torch->directory = directory;
     }
-    if (field("end")) {
-      python.problem.clear();
-      break;
-    }
+    if (field("end")) return;
   }
-  signal_group(pid, SIGKILL);
-  ::waitpid(pid, nullptr, python.problem.empty() ? 0 : WNOHANG);
+  python.problem = "it did not say where its packages are, and " + interpreter.end();
 }
 
 Torch parse_torch_version(std::string_view source) {

@@ -95,6 +95,15 @@ Strings netdevs_of(const RdmaPort& port, const std::string& guid, bool only_port
 
 }  // namespace
 
+std::map<std::string, std::int64_t> read_error_counters(const Tree& tree, const RdmaPort& port) {
+  std::map<std::string, std::int64_t> counters;
+  for (const auto* name : {"link_downed", "excessive_buffer_overrun_errors", "local_link_integrity_errors"}) {
+    const auto file = text("/sys/class/infiniband/{}/ports/{}/counters/{}", port.device, port.port, name);
+    if (const auto count = parse_integer(tree.attribute(file))) counters[name] = *count;
+  }
+  return counters;
+}
+
 std::vector<RdmaPort> read_rdma_ports(const Tree& tree) {
   const fs::path devices = "/sys/class/infiniband";
   const auto names = tree.list(devices);
@@ -116,6 +125,7 @@ std::vector<RdmaPort> read_rdma_ports(const Tree& tree) {
       if (port.is_roce()) port.gids = read_gids(tree, directory);
       const auto guid = port.is_roce() ? "" : guid_of(tree.attribute(directory / "gids/0"));
       port.netdevs = netdevs_of(port, guid, numbers.size() == 1, netdevs);
+      if (port.active) port.error_counters = read_error_counters(tree, port);
       ports.push_back(std::move(port));
     }
   }

@@ -5,6 +5,12 @@
 
 namespace gpulaunch {
 
+Reply about_the_failure(const Request& request, std::optional<Finding> finding) {
+  if (!finding || !request.reports_failure) return {};
+  finding->node = request.failure.value("host", "");
+  return {.findings = {std::move(*finding)}};
+}
+
 void serve_plugin(const BuiltinPlugin& plugin) {
   auto agent = JsonLines::standard();
   const auto request = agent.receive().value_or(Json()).get<Request>();

@@ -37,6 +37,9 @@ struct PluginSpec {
   bool required = false;  // its own breakage stops the launch
 };
 
+// For diagnose: a finding about the failed worker's node, made once for each console.
+Reply about_the_failure(const Request& request, std::optional<Finding> finding);
+
 // In a probe: answers one request, exactly as an external plugin would.
 void serve_plugin(const BuiltinPlugin& plugin);
 

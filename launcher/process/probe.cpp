@@ -18,6 +18,16 @@ namespace {
 // Releasing a GPU takes the driver a moment. Past this, the process is stuck in it.
 constexpr auto release_patience = 3s;
 
+std::string reap_killed(pid_t pid) {
+  const auto deadline = Clock::now() + release_patience;
+  int status = 0;
+  while (::waitpid(pid, &status, WNOHANG) == 0) {
+    if (Clock::now() >= deadline) return text("is stuck as pid {}", pid);
+    std::this_thread::sleep_for(1ms);
+  }
+  return ExitStatus::from_wait(status).describe();
+}
+
 }  // namespace
 
 JsonLines JsonLines::standard() {
@@ -51,6 +61,24 @@ std::string LastWords::text(const Strings& marks) const {
   return last_lines(output, 1).substr(0, longest);
 }
 
+Helper::Helper(const Strings& argv, const Environment& env) {
+  const auto no_input = make_pipe().read;
+  pid_ = spawn({.argv = argv,
+                .env = env,
+                .input = no_input.get(),
+                .output = output_.write.get(),
+                .errors = errors_.descriptor()});
+  output_.write.reset();
+}
+
+std::string Helper::end() {
+  if (pid_ == 0) return "has ended";
+  signal_group(pid_, SIGKILL);
+  const auto how = reap_killed(std::exchange(pid_, 0));
+  const auto words = last_words();
+  return words.empty() ? how : text("{}: {}", how, words);
+}
+
 Subprobe::Subprobe(const std::function<void(JsonLines&)>& work) {
   auto [ours, theirs] = make_socket_pair();
   const pid_t parent = ::getpid();
@@ -79,14 +107,7 @@ void Subprobe::kill() const {
 std::string Subprobe::end() {
   if (pid_ == 0) return "has ended";
   kill();
-  const pid_t pid = std::exchange(pid_, 0);
-  const auto deadline = Clock::now() + release_patience;
-  int status = 0;
-  while (::waitpid(pid, &status, WNOHANG) == 0) {
-    if (Clock::now() >= deadline) return text("is stuck as pid {}", pid);
-    std::this_thread::sleep_for(1ms);
-  }
-  return ExitStatus::from_wait(status).describe();
+  return reap_killed(std::exchange(pid_, 0));
 }
 
 }  // namespace gpulaunch

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 
+#include "launcher/base/environment.hpp"
 #include "launcher/base/fd.hpp"
 #include "launcher/base/json.hpp"
 #include "launcher/base/text.hpp"
@@ -46,6 +47,27 @@ class LastWords {
 
  private:
   Fd file_;
+};
+
+// A program that a probe runs for the lines that it prints. Destroying this kills its whole process group.
+class Helper {
+ public:
+  Helper(const Strings& argv, const Environment& env);
+  Helper(const Helper&) = delete;
+  Helper& operator=(const Helper&) = delete;
+  ~Helper() { end(); }
+
+  // Nothing at the end of its output, or at the deadline.
+  std::optional<std::string> next_line(Instant deadline) { return lines_.next(deadline); }
+  [[nodiscard]] std::string last_words() const { return errors_.text(); }
+  // Kills it if need be, and says how it ended.
+  std::string end();
+
+ private:
+  LastWords errors_;
+  Pipe output_ = make_pipe();
+  LineReader lines_{output_.read.get()};
+  pid_t pid_ = 0;
 };
 
 // A forked copy of a probe, for work that needs a process of its own: each GPU, or each driver library to try.

@@ -2,7 +2,6 @@
 #include "launcher/inventory/gpus.hpp"
 #include "launcher/inventory/pci.hpp"
 #include "launcher/inventory/system.hpp"
-#include "launcher/process/probe.hpp"
 #include "launcher/report/json_report.hpp"
 #include "launcher/report/topology.hpp"
 #include "launcher/tools/tools.hpp"
@@ -15,9 +14,7 @@ std::string show_topology(const Settings& settings, const Environment& env) {
   outcome.host = host_name();
   auto& inventory = outcome.inventory = discover_hardware(tree, env);
   if (tree.is_live()) {
-    Subprobe driver([&](JsonLines& parent) { parent.send(discover_gpus(env)); });
-    const auto answer = driver.lines().receive(Clock::now() + from_seconds(settings.checks.timeout_seconds));
-    const auto found = answer ? answer->get<GpuDiscovery>() : GpuDiscovery{{.state = DriverState::hung}};
+    const auto found = discover_gpus_afresh(env, Clock::now() + from_seconds(settings.checks.timeout_seconds));
     inventory.driver = found.driver;
     inventory.gpus = found.gpus;
   }

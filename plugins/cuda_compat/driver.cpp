@@ -22,18 +22,22 @@ bool has_gpu_hardware(const Inventory& inventory) {
          driver.state == DriverState::crashed || driver.state == DriverState::hung;
 }
 
-// A driver runs programs built with any release of its own CUDA major version, and of earlier ones.
+std::int64_t major_of(const std::string& version) {
+  return parse_integer(version.substr(0, version.find('.'))).value_or(0);
+}
+
 Findings judge_versions(const Inventory& inventory, const Stack& stack, Severity severity) {
-  const auto major = parse_integer(stack.cuda.substr(0, stack.cuda.find('.'))).value_or(0);
-  if (major <= inventory.driver.cuda_version / 1000) return {};
+  if (!is_too_old(inventory.driver.cuda_version, stack.cuda)) return {};
+  const auto major = major_of(stack.cuda);
   const std::map<std::int64_t, int> first_branch{{11, 450}, {12, 525}, {13, 580}};
   const auto branch =
       first_branch.contains(major) ? text("R{} or later", first_branch.at(major)) : text("one for CUDA {}", major);
-  return {
-      {"cuda_compat.driver_too_old", severity,
-       text("{} was built for CUDA {}, and the driver{} serves CUDA {} at most", stack.framework, stack.cuda,
-            stack.driver.empty() ? "" : " " + stack.driver, stack.driver_cuda),
-       text("install a build for CUDA {}, or upgrade the driver to {}", inventory.driver.cuda_version / 1000, branch)}};
+  return {{"cuda_compat.driver_too_old", severity,
+           text("{} was built for CUDA {}, and the driver{} serves CUDA {} at most (CUDA error 35)", stack.framework,
+                stack.cuda, stack.driver.empty() ? "" : " " + stack.driver, stack.driver_cuda),
+           text("install a build for CUDA {}, or upgrade the driver to {}. On a data-centre GPU, the cuda-compat "
+                "package also serves",
+                inventory.driver.cuda_version / 1000, branch)}};
 }
 
 Finding judge_failed_start(const CudaDriver& driver, const Environment& env, Severity severity) {
@@ -50,8 +54,8 @@ Finding judge_failed_start(const CudaDriver& driver, const Environment& env, Sev
   }
   const auto error = describe_cuda_error(driver.error);
   return {"cuda_compat.driver_failed", severity,
-          text("this node has a GPU, but CUDA does not start: {} {} (cuInit gives {})", driver.library, error.cause,
-               driver.error),
+          text("this node has a GPU, but CUDA does not start: {} {} (cuInit gives {}){}", driver.library, error.cause,
+               driver.error, driver.nvlink_fabric.empty() ? "" : ". NVLink fabric: " + driver.nvlink_fabric),
           error.cure};
 }
 
@@ -68,15 +72,29 @@ CudaError describe_cuda_error(int error) {
               "reboot"};
     case CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE:
       return {"is a forward-compatibility library, which this GPU does not allow",
-              "take the compat directory off the library path"};
+              "take the compat directory off the library path; if the driver is then too old, upgrade it"};
+    case 35:  // only the runtime library has a name for it
+      return {"is older than the job's CUDA", "upgrade the driver, or install a build for an older CUDA"};
+    case no_code_error:
+      return {"has no code for this GPU",
+              "install a build for this GPU, or build it with this architecture in TORCH_CUDA_ARCH_LIST"};
+    case ptx_too_new_error:
+      return {"has only PTX for this GPU, which is too new for the driver to compile",
+              "install a build with machine code for this GPU, or upgrade the driver. On a data-centre GPU, the "
+              "cuda-compat package also serves"};
     case CUDA_ERROR_SYSTEM_NOT_READY:
-      return {"finds the system not ready", "start nvidia-fabricmanager on the host, in the driver's version"};
+      return {"finds the system not ready, as on an NVSwitch machine without its fabric manager",
+              "start nvidia-fabricmanager on the host, in the driver's version"};
     case CUDA_ERROR_NO_DEVICE:
       return {"can open no device", "check nvidia-smi, and that this user or container may open /dev/nvidia*"};
     default:
       return {"reports an error", "check nvidia-smi and the kernel log, and that nvidia-uvm is loaded"};
   }
 }
+
+std::string cuda_version_text(int code) { return text("{}.{}", code / 1000, code % 1000 / 10); }
+
+bool is_too_old(int driver_cuda, const std::string& built_for) { return major_of(built_for) > driver_cuda / 1000; }
 
 bool job_is_offered_gpus(const Inventory& inventory, const Environment& env) {
   return has_gpu_hardware(inventory) && !gpus_are_hidden(env);

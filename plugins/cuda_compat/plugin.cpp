@@ -1,76 +1,87 @@
 #include "plugins/cuda_compat/plugin.hpp"
 
 #include "launcher/base/ranges.hpp"
-#include "plugins/cuda_compat/driver.hpp"
+#include "plugins/cuda_compat/compare.hpp"
+#include "plugins/cuda_compat/exercise.hpp"
+#include "plugins/cuda_compat/forward.hpp"
+#include "plugins/cuda_compat/inspect.hpp"
 #include "plugins/cuda_compat/repair.hpp"
-#include "plugins/libraries/nccl.hpp"
+#include "plugins/cuda_compat/rules.hpp"
+#include "plugins/cuda_compat/symptoms.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
 
-void find_framework(const PythonEnvironment& python, Stack& stack) {
-  if (python.torch && !python.torch->cuda.empty()) {
-    stack.framework = "torch " + python.torch->version;
-    stack.cuda = python.torch->cuda;
-    return;
-  }
-  constexpr std::string_view jax_plugin = "xla_cuda";
-  for (const auto& directory : python.jax ? python.search_path : Strings()) {
-    for (const auto& name : list_directory(fs::path(directory) / "jax_plugins")) {
-      if (!name.starts_with(jax_plugin) || !stack.framework.empty()) continue;
-      stack.framework = "JAX";
-      stack.cuda = name.substr(jax_plugin.size());
-    }
-  }
-}
-
-void find_nccl(const PythonEnvironment& python, const Environment& env, Stack& stack) {
-  const auto nccl = libraries::find_nccl(python, env);
-  if (nccl.built_in) {
-    stack.why_no_nccl = stack.framework + " has its NCCL built in, or has none";
-  } else if (nccl.path.empty()) {
-    stack.why_no_nccl = "no libnccl.so.2 was found";
-  } else {
-    stack.nccl = nccl.path;
-  }
-}
-
 Reply prepare(const Request& request, const Exchange& /*exchange*/) {
-  return request.job.sysroot.empty() ? repair_driver_path(request) : Reply();
+  if (!request.job.sysroot.empty()) return {};
+  auto reply = repair_driver_path(request);
+  Variables repaired(request.env);
+  for (const auto& change : reply.changes) repaired.apply("cuda_compat", change, request.inventory);
+  const auto forward = enable_forward_compatibility(request, repaired.env());
+  append(reply.changes, forward.changes);
+  append(reply.findings, forward.findings);
+  return reply;
 }
 
-Reply inspect(const Request& request, const Exchange& /*exchange*/) {
-  const auto& inventory = request.inventory;
-  const int version = inventory.driver.cuda_version;
-  Stack stack{.libcuda = inventory.driver.library,
-              .driver = inventory.nvidia.module_version,
-              .driver_cuda = version > 0 ? text("{}.{}", version / 1000, version % 1000 / 10) : ""};
-  find_framework(inventory.python, stack);
-  find_nccl(inventory.python, request.env, stack);
-  stack.needs_cuda = request.job.asked_for_gpus ||
-                     (request.job.python && !stack.framework.empty() && job_is_offered_gpus(inventory, request.env));
-  Reply reply{.findings = judge_driver(inventory, request.env, stack), .facts = stack};
-  if (!inventory.gpus.empty() && inventory.python.torch && stack.framework.empty()) {
-    reply.findings.push_back(
-        {"cuda_compat.torch_without_cuda", Severity::note,
-         text("torch {} was built without CUDA, so it cannot use the GPUs", inventory.python.torch->version)});
+Reply inspect(const Request& request, const Exchange& /*exchange*/) { return inspect_stack(request); }
+
+Reply measure(const Request& request, const Exchange& /*exchange*/) { return exercise_stack(request); }
+
+std::string summarise(const Stack& stack, const Request& request) {
+  Strings parts;
+  if (!request.inventory.gpus.empty() && !stack.driver_cuda.empty()) {
+    parts.push_back(text("driver {}for CUDA {}", stack.driver.empty() ? "" : stack.driver + " ", stack.driver_cuda));
+    if (!stack.framework.empty())
+      parts.push_back(text("{} needs CUDA {}", stack.framework, stack.cuda.substr(0, stack.cuda.find('.'))));
   }
-  return reply;
+  if (parts.empty() && request.job.command != Mode::doctor) return "";
+  if (!stack.cudnn.empty()) parts.push_back("cuDNN " + stack.cudnn);
+  const auto packages = collect(stack.extensions, [](const auto& entry) { return entry.first; });
+  if (!packages.empty()) parts.push_back("checked " + abbreviate(packages, 6));
+  return join(parts, "; ");
 }
 
 Reply decide(const Request& request) {
-  const auto facts = request.nodes.front().facts.find("cuda_compat");
-  if (request.phase != Phase::choose || facts == request.nodes.front().facts.end() || facts->second.is_null())
-    return {};
-  const auto stack = facts->second.get<Stack>();
-  Reply reply{.details = stack};
-  if (!request.inventory.gpus.empty() && !stack.driver_cuda.empty()) {
-    reply.summary = text("driver {}for CUDA {}{}", stack.driver.empty() ? "" : stack.driver + " ", stack.driver_cuda,
-                         stack.framework.empty()
-                             ? ""
-                             : text("; {} needs CUDA {}", stack.framework, stack.cuda.substr(0, stack.cuda.find('.'))));
-  }
+  if (request.phase == Phase::verify) return decide_exercise(request);
+  const auto stack = stack_of(request.nodes.front());
+  Reply reply;
+  if (request.job.check != CheckLevel::off) reply.findings = compare_stacks(request.nodes);
+  if (!stack) return reply;
+  reply.details = *stack;
+  reply.summary = summarise(*stack, request);
   return reply;
+}
+
+// Without it, an NCCL error leaves the job hanging.
+void handle_async_errors(const Request& request, Reply& reply) {
+  const auto& python = request.inventory.python;
+  if (!python.torch) return;
+  const auto [read, ignored] = async_error_variables(python);
+  reply.changes.push_back(
+      {ChangeAction::by_default, read, "1", "so that an NCCL error ends the worker, and does not hang the job"});
+  const auto in_force = lookup(request.env, read).value_or("1");
+  const auto other = lookup(request.env, ignored);
+  if (!other || *other == in_force) return;
+  reply.findings.push_back(
+      {"cuda_compat.async_error_conflict", Severity::warning,
+       text("{}={} has no effect: torch {} goes by {}={}", ignored, *other, python.torch->version, read, in_force),
+       text("unset {}, and set {} if you want another value", ignored, read)});
+}
+
+Reply configure(const Request& request) {
+  Reply reply;
+  reply.changes = stack_of(request.node).value_or(Stack()).repairs;
+  handle_async_errors(request, reply);
+  return reply;
+}
+
+Reply diagnose(const Request& request) {
+  const auto finding = explain_symptom(request.failure.value("output", ""), stack_of(request.node).value_or(Stack()));
+  return about_the_failure(request, finding);
+}
+
+void check_site(const JobInfo& job) {
+  if (path_exists(job.site_dir)) load_rules(job);
 }
 
 }  // namespace
@@ -79,7 +90,11 @@ BuiltinPlugin plugin() {
   return {"cuda_compat",
           {{.hook = Hook::prepare, .in_probe = prepare},
            {.hook = Hook::inspect, .in_probe = inspect},
-           {.hook = Hook::decide, .pure = decide}}};
+           {.hook = Hook::decide, .pure = decide},
+           {.hook = Hook::measure, .in_probe = measure},
+           {.hook = Hook::configure, .pure = configure},
+           {.hook = Hook::diagnose, .pure = diagnose}},
+          check_site};
 }
 
 }  // namespace gpulaunch::cuda_compat

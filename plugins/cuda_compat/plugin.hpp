@@ -1,5 +1,5 @@
-// Works out which libcuda and NCCL the job will load and whether the driver serves the job's CUDA, and repairs a
-// library path that hides the real driver. No settings.
+// Checks the driver, the framework, its libraries and its extensions from their files, and repairs a library path that
+// hides a working copy. No settings.
 #pragma once
 
 #include "launcher/plugin/plugin.hpp"

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "launcher/base/json.hpp"
+#include "launcher/plugin/protocol.hpp"
 
 namespace gpulaunch::cuda_compat {
 
@@ -11,12 +11,29 @@ struct Stack {
   std::string framework;    // "torch 2.11.0+cu130"; empty when no CUDA framework was found
   std::string cuda;         // that the framework was built for
   bool needs_cuda = false;  // the job is known to use this node's GPUs
+  bool has_gpu = false;
   std::string libcuda;
   std::string driver;  // the kernel module's version
   std::string driver_cuda;
   std::string nccl;  // the file that the job will load
   std::string why_no_nccl;
+  std::string nccl_version;
+  std::string cudnn;
+  bool is_read = false;     // the Python environment
+  bool is_checked = false;  // its extensions too
+  std::string torch;
+  std::string torch_abi;
+  std::string jax;
+  std::map<std::string, std::string> extensions;  // versions by package
+  Strings modules;                                // the extensions' own
+  std::vector<Change> repairs;
 };
-GPULAUNCH_JSON(Stack, framework, cuda, needs_cuda, libcuda, driver, driver_cuda, nccl, why_no_nccl)
+GPULAUNCH_JSON(Stack, framework, cuda, needs_cuda, has_gpu, libcuda, driver, driver_cuda, nccl, why_no_nccl,
+               nccl_version, cudnn, is_read, is_checked, torch, torch_abi, jax, extensions, modules, repairs)
+
+// Nothing where the plugin did not run, or broke.
+std::optional<Stack> stack_of(const NodeInfo& node);
+// With only `framework` and `cuda` filled in. For probes alone.
+Stack find_framework(const PythonEnvironment& python);
 
 }  // namespace gpulaunch::cuda_compat

@@ -8,6 +8,7 @@
 #include "plugins/cuda_compat/stack.hpp"
 #include "plugins/health/checks.hpp"
 #include "plugins/health/collective.hpp"
+#include "plugins/health/counters.hpp"
 #include "plugins/libraries/nccl.hpp"
 #include "plugins/tcp_ring/tcp_ring.hpp"
 
@@ -16,10 +17,8 @@ namespace {
 
 Reply inspect(const Request& request) {
   const auto& gpus = request.inventory.gpus;
-  const auto earlier = request.node.facts.find("cuda_compat");
-  const bool has_stack = earlier != request.node.facts.end() && !earlier->second.is_null();
-  const auto stack = has_stack ? earlier->second.get<cuda_compat::Stack>()
-                               : cuda_compat::Stack{.why_no_nccl = "without cuda_compat, the job's NCCL is unknown"};
+  const auto stack = cuda_compat::stack_of(request.node)
+                         .value_or(cuda_compat::Stack{.why_no_nccl = "without cuda_compat, the job's NCCL is unknown"});
   const auto host_id = user_setting("NCCL_HOSTID", request.env, request.inventory);
   HealthFacts facts{.nccl = stack.nccl,
                     .nccl_host = host_id ? host_id->value : request.node.host.substr(0, request.node.host.find('#')),
@@ -96,7 +95,7 @@ std::optional<std::string> gloo_address(const Request& request) {
   return nic->addresses.front().address;
 }
 
-Reply measure(const Request& request, const Exchange& exchange) {
+Reply run_test(const Request& request, const Exchange& exchange) {
   if (request.task.contains("nccl")) {
     auto task = request.task.get<CollectiveTask>();
     // A platform's directory, put first since the node was inspected, may have an NCCL of its own.
@@ -108,6 +107,12 @@ Reply measure(const Request& request, const Exchange& exchange) {
   auto task = request.task.get<tcp_ring::RingTask>();
   if (const auto address = gloo_address(request)) task.addresses = {*address};
   return {.result = tcp_ring::run(task, exchange, Clock::now() + from_seconds(request.timeout))};
+}
+
+Reply measure(const Request& request, const Exchange& exchange) {
+  auto reply = run_test(request, exchange);
+  reply.findings = check_port_counters(request);
+  return reply;
 }
 
 }  // namespace

@@ -5,22 +5,13 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/shared_library.hpp"
 #include "launcher/process/probe.hpp"
-#include "plugins/libraries/elf.hpp"
-#include "plugins/libraries/mapped_file.hpp"
+#include "plugins/libraries/frameworks.hpp"
 
 namespace gpulaunch::libraries {
 namespace {
 
 constexpr const char* nccl_soname = "libnccl.so.2";
 constexpr auto nccl_load_patience = 10s;
-
-// torch and JAX both fall back on the NCCL wheel when their own search fails.
-std::string nccl_wheel(const PythonEnvironment& python) {
-  for (const auto& directory : python.search_path) {
-    if (const auto path = fs::path(directory) / "nvidia/nccl/lib" / nccl_soname; read_dynamic_info(path)) return path;
-  }
-  return "";
-}
 
 // "NCCL version 2.28.9+cuda13.0". Other texts begin the same way, and go on without a number.
 int release_in_banner(std::string_view constants) {
@@ -38,23 +29,19 @@ int release_in_banner(std::string_view constants) {
 }  // namespace
 
 JobNccl find_nccl(const PythonEnvironment& python, const Environment& env) {
-  fs::path requester;
-  if (python.torch && !python.torch->cuda.empty()) {
-    // conda links torch/lib to the environment's lib directory, and $ORIGIN is then that.
-    requester = real_path(fs::path(python.torch->directory) / "lib/libtorch_cuda.so");
-    if (const auto info = read_dynamic_info(requester); info && !has(info->needed, nccl_soname))
-      return {requester, true};
-  }
-  const auto copies = find_library(nccl_soname, env, requester);
-  const bool preloaded = !copies.empty() && copies.front().by == FoundBy::preload;
-  JobNccl nccl;
-  if (copies.empty() || (requester.empty() && !preloaded)) nccl.path = nccl_wheel(python);
-  if (nccl.path.empty() && !copies.empty()) nccl.path = real_path(copies.front().path);
-  return nccl;
+  Loader loader;
+  auto map = load_framework(loader, python, env);
+  if (const auto* loaded = map.find(nccl_soname)) return {real_path(loaded->path)};
+  const auto* torch = map.find_stem("libtorch_cuda.so");
+  if (torch != nullptr && !has(torch->missing, nccl_soname)) return {real_path(torch->path), true};
+  // torch and JAX both fall back on the NCCL wheel when their own search fails.
+  if (auto wheel = find_in_wheels(python, nccl_soname); loader.file(wheel)) return {wheel};
+  const auto* other = map.open(nccl_soname);
+  return {other != nullptr ? real_path(other->path) : ""};
 }
 
 int read_nccl_release(const JobNccl& nccl) {
-  const int release = release_in_banner(section_of(MappedFile(nccl.path).bytes(), ".rodata"));
+  const int release = release_in_banner(ElfFile(nccl.path).section(".rodata"));
   if (release != 0 || nccl.built_in || nccl.path.empty()) return release;
   // Loading it is slower, and needs its dependencies.
   Subprobe asking([&](JsonLines& parent) {

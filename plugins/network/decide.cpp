@@ -1,4 +1,5 @@
 #include "launcher/base/ranges.hpp"
+#include "plugins/cuda_compat/stack.hpp"
 #include "plugins/network/choice.hpp"
 #include "plugins/network/hooks.hpp"
 #include "plugins/network/ports.hpp"
@@ -158,8 +159,7 @@ class Decision {
 
   Reply verdict() {
     const bool needs_nccl = std::ranges::any_of(request_.nodes, [](const NodeInfo& node) {
-      const auto stack = node.facts.find("cuda_compat");
-      return stack != node.facts.end() && stack->second.is_object() && stack->second.value("needs_cuda", false);
+      return cuda_compat::stack_of(node).value_or(cuda_compat::Stack()).needs_cuda;
     });
     const auto transport = choose_transport({fabrics_.hosts, request_.job, needs_nccl, verbs_rounds_});
     const bool on_rdma = transport.plan.carrier == Carrier::verbs || transport.plan.carrier == Carrier::vendor;

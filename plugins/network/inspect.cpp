@@ -1,4 +1,5 @@
 #include "launcher/base/ranges.hpp"
+#include "plugins/cuda_compat/stack.hpp"
 #include "plugins/libraries/nccl.hpp"
 #include "plugins/network/hooks.hpp"
 #include "plugins/network/isolated.hpp"
@@ -29,7 +30,10 @@ VerbsSurvey ask_verbs(const Request& request) {
 
 void find_nccl_parts(const Request& request, const GivenVariables& given, Fabric& fabric) {
   if (request.inventory.rdma_ports.empty() && !given.contains("NCCL_NET")) return;
-  const auto env = with_library_path(request.env, fabric.platform);
+  Variables repaired(request.env);
+  for (const auto& change : cuda_compat::stack_of(request.node).value_or(cuda_compat::Stack()).repairs)
+    repaired.apply("cuda_compat", change, request.inventory);
+  const auto env = with_library_path(repaired.env(), fabric.platform);
   const auto nccl = libraries::find_nccl(request.inventory.python, env);
   fabric.net_plugin = std::ranges::any_of(net_plugin_names(given), [&](const std::string& name) {
     return contains(name, "/") ? path_exists(name) : !libraries::find_library(name, env, nccl.path).empty();

@@ -29,10 +29,7 @@ Reply measure(const Request& request, const Exchange& exchange) {
 }
 
 Reply diagnose(const Request& request) {
-  auto finding = explain_symptom(request.failure.value("output", ""));
-  if (!finding || !request.reports_failure) return {};
-  finding->node = request.failure.value("host", "");
-  return {.findings = {*finding}};
+  return about_the_failure(request, explain_symptom(request.failure.value("output", "")));
 }
 
 void check_site(const JobInfo& job) {

@@ -41,6 +41,8 @@ class PortSurvey {
     ports_ = inventory_.rdma_ports;
     std::erase_if(ports_, [](const RdmaPort& port) { return !port.is_verbs(); });
     fabric_.why_none = ports_.empty() ? "it has no InfiniBand or RoCE port" : "its RDMA ports are down";
+    // The nodes of one host read them at different times, and must come out equal.
+    for (auto& port : ports_) port.error_counters.clear();
     leave_out_down();
     // Rails are cabled in the order of the slots, whatever the devices are called.
     std::ranges::stable_sort(ports_, {}, &RdmaPort::pci_address);

@@ -1,12 +1,7 @@
 #include "plugins/network/vendor_script.hpp"
 
-#include <sys/wait.h>
-
-#include <csignal>
-
 #include "launcher/base/ranges.hpp"
 #include "launcher/process/probe.hpp"
-#include "launcher/process/spawn.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -67,28 +62,18 @@ std::string as_plain_script(const ScriptEffect& effect) {
 }  // namespace
 
 ScriptEffect read_vendor_script(const Tree& tree, const fs::path& script, const Environment& env, double seconds) {
-  auto answer = make_pipe();
-  const auto no_input = make_pipe().read;
-  const LastWords complaints;
-  const pid_t shell = spawn({.argv = {"bash", "--norc", "-pc", script_reader, script, tree.host_path(script),
-                                      tree.is_live() ? "" : "distrusted"},
-                             .env = env,
-                             .input = no_input.get(),
-                             .output = answer.write.get(),
-                             .errors = complaints.descriptor()});
-  answer.write.reset();
+  Helper shell(
+      {"bash", "--norc", "-pc", script_reader, script, tree.host_path(script), tree.is_live() ? "" : "distrusted"},
+      env);
   const auto deadline = Clock::now() + from_seconds(seconds);
-  LineReader lines(answer.read.get());
-  const auto status = lines.next(deadline);
+  const auto status = shell.next_line(deadline);
   Environment after;
-  auto line = lines.next(deadline);
-  for (; line && line != "end" && after.size() < most_script_variables; line = lines.next(deadline))
+  auto line = shell.next_line(deadline);
+  for (; line && line != "end" && after.size() < most_script_variables; line = shell.next_line(deadline))
     after[line->substr(0, line->find('='))] = line->substr(line->find('=') + 1);
-  signal_group(shell, SIGKILL);
-  ::waitpid(shell, nullptr, WNOHANG);
 
   auto effect = difference(env, after);
-  const auto said = complaints.text();
+  const auto said = shell.last_words();
   if (line != "end" && Clock::now() >= deadline) {
     effect = {.problem = text("did not finish within {:g} s", seconds)};
   } else if (line != "end" || (status != "0" && effect.variables.empty()) || status == "2") {

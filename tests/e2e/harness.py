@@ -75,7 +75,16 @@ def message(report, finding_id):
 
 
 def variables(report):
-    return {name: entry["value"] for name, entry in report["env"].items()}
+    """Without the one that every job with a torch gets."""
+    return {name: entry["value"] for name, entry in report["env"].items() if not name.endswith("_ERROR_HANDLING")}
+
+
+def alarms(report):
+    return finding_ids(report, "error", "warning")
+
+
+def details(report, plugin, phase=None):
+    return next(c["details"] for c in report["checks"] if c["plugin"] == plugin and phase in (None, c["phase"]))
 
 
 class Launch:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import STANDINS, TRAIN, finding_ids
+from harness import STANDINS, TRAIN, details, finding_ids, message
 from hosts import JOB
 
 pytestmark = pytest.mark.gpu
@@ -34,21 +34,17 @@ def nccl_that_torch_loads():
     return next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libnccl.so" in line)
 
 
-def health_details(report):
-    return next(check["details"] for check in report["checks"] if check["plugin"] == "health")
-
-
 def test_three_ranks_pass_the_nccl_check_and_train_over_nccl(box):
     job = box.run("--nodes", 3, "--report=report.json", TRAIN, "--checkpoint=job.pt")
     box.spawn([sys.executable, TRAIN, "--checkpoint=alone.pt"]).ends_with(0)
 
     report = box.read_json("report.json")
-    details = health_details(report)
+    found = details(report, "health")
     assert report["findings"] == []
-    assert (details["ranks"], details["values_checked"], details["transports"]) == (3, True, ["NET/Socket"])
-    assert details["socket_interfaces"] == ["lo"]
-    assert details["bus_gigabytes_per_second"] > 0
-    assert Path(details["nccl"]).samefile(nccl_that_torch_loads())
+    assert (found["ranks"], found["values_checked"], found["transports"]) == (3, True, ["NET/Socket"])
+    assert found["socket_interfaces"] == ["lo"]
+    assert found["bus_gigabytes_per_second"] > 0
+    assert Path(found["nccl"]).samefile(nccl_that_torch_loads())
     assert ON_GPU in job.out
     trained, alone = (torch.load(box.directory / name)["model"] for name in ("job.pt", "alone.pt"))
     torch.testing.assert_close(trained, alone, rtol=0, atol=1e-5)
@@ -56,7 +52,7 @@ def test_three_ranks_pass_the_nccl_check_and_train_over_nccl(box):
 
 def test_a_user_who_asks_for_nonblocking_nccl_gets_no_false_alarm(box):
     report = box.run("doctor", "--json", "--nodes=2", env={"NCCL_COMM_BLOCKING": 0}).json
-    assert (report["findings"], health_details(report)["ranks"]) == ([], 2)
+    assert (report["findings"], details(report, "health")["ranks"]) == ([], 2)
 
 
 def test_discovery_agrees_with_torch(box):
@@ -65,7 +61,7 @@ def test_discovery_agrees_with_torch(box):
     card = torch.cuda.get_device_properties(0)
     assert (gpu["uuid"], gpu["name"], gpu["compute_major"]) == (f"GPU-{card.uuid}", card.name, card.major)
     assert gpu["nvml_index"] is not None
-    assert health_details(report)["values_checked"]
+    assert details(report, "health")["values_checked"]
     assert report["findings"] == []
 
     hidden = box.run("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""}).json
@@ -131,8 +127,8 @@ def test_nccl_reports_the_interface_that_the_network_plugin_chose(box, lab, slow
     ]
     for n, node in enumerate(nodes):
         assert set(re.findall(r"NET/Socket : Using \[0\](\w+):\S+$", node.ends_with(0).out, re.MULTILINE)) == {fast}
-        details = health_details(box.read_json(f"{n}.json"))
-        assert (details["bootstrap_interface"], details["socket_interfaces"]) == (fast, [fast])
+        found = details(box.read_json(f"{n}.json"), "health")
+        assert (found["bootstrap_interface"], found["socket_interfaces"]) == (fast, [fast])
 
 
 def test_topo_and_a_snapshot_find_the_real_gpu(box):
@@ -141,3 +137,68 @@ def test_topo_and_a_snapshot_find_the_real_gpu(box):
     live, replayed = (box.run("topo", "--json", *flags).json["topology"] for flags in ([], ["--sysroot=saved"]))
     assert live[0]["cuda_index"] == 0
     assert live[0]["pci_address"] in [gpu["pci_address"] for gpu in replayed]
+
+
+def test_the_full_check_runs_a_convolution_and_attention_and_raises_no_alarm(box):
+    report = box.run("doctor", "--json", "--check=full", "--strict").json
+    assert report["findings"] == []
+    assert {"import torch", "convolution", "attention"} <= set(details(report, "cuda_compat", "verify")["passed"])
+    assert details(report, "cuda_compat")["cudnn"] == ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))
+
+
+def test_the_full_check_runs_them_under_jax_too(box):
+    pytest.importorskip("jax_plugins")
+    # A torch without CUDA in front leaves JAX as the job's framework.
+    box.write("cpu/torch/__init__.py", "")
+    box.write("cpu/torch/version.py", "__version__ = '2.11.0+cpu'")
+    report = box.run("doctor", "--json", "--check=full", "--strict", env={"PYTHONPATH": box.directory / "cpu"}).json
+    assert {"import jax", "convolution", "attention"} <= set(details(report, "cuda_compat", "verify")["passed"])
+
+
+def test_the_systems_older_cudnn_is_repaired_or_stops_the_launch(box):
+    env = first_on_library_path(box, "/usr/lib/x86_64-linux-gnu")
+    script = box.write(
+        "conv.py", "import torch\nprint(torch.nn.Conv2d(3, 8, 3).cuda()(torch.ones(1, 3, 8, 8).cuda()).shape[1])"
+    )
+    alone = box.spawn([sys.executable, script], env=env)
+    if alone.process.wait() == 0:
+        pytest.skip("needs a system cuDNN that is older than torch's")
+    assert "cuDNN version incompatibility" in alone.err
+
+    job = box.run(script, env=env)
+    assert job.out == "8\n"
+    assert re.search(
+        r"repaired the workers' library path: .*built for cuDNN .*/usr/lib/x86_64-linux-gnu/libcudnn", job.err
+    )
+    refused = box.run("--no-repair", "--report=report.json", script, env=env, status=69)
+    assert refused.out == ""
+    assert "LD_LIBRARY_PATH" in message(box.read_json("report.json"), "cuda_compat.cudnn_too_old")
+    full = box.run("doctor", "--json", "--check=full", "--no-repair", env=env, status=69).json
+    assert "cuDNN version incompatibility" in message(full, "cuda_compat.operation_failed")
+    assert "parts of another cuDNN" in box.run("--check=off", "--no-repair", script, env=env, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [("80,code=sm_80", 209), ("80,code=compute_80", 0), ("{0},code=sm_{0}", 0), ("{0}a,code=sm_{0}a", 0)],
+)
+def test_the_verdict_on_an_extensions_gpu_code_is_the_drivers_own(box, code, error):
+    major, minor = torch.cuda.get_device_capability()
+    if major < 9:
+        pytest.skip("needs sm_90 or later")
+    source = 'void need() asm("_ZTVN3c105ErrorE"); void (*keep)() = need; __global__ void k() {}\n'
+    source += 'extern "C" int launch() { k<<<1, 1>>>(); return cudaGetLastError(); }\n'
+    box.write("site-packages/ext/k.cu", source)
+    build = [
+        TOOLKIT / "bin/nvcc",
+        "-shared",
+        "-Xcompiler=-fPIC",
+        f"-gencode=arch=compute_{code.format(10 * major + minor)}",
+    ]
+    box.spawn([*build, "site-packages/ext/k.cu", "-o", "site-packages/ext/k.so"]).ends_with(0)
+    library = Path(torch.__file__).parent / "lib/libc10.so"
+    load = f"from ctypes import *; CDLL('{library}', RTLD_GLOBAL); print(CDLL('site-packages/ext/k.so').launch())"
+    assert box.spawn([sys.executable, "-c", load]).ends_with(0).out == f"{error}\n"
+    report = box.run("doctor", "--json", env={"PYTHONPATH": box.directory / "site-packages"}).json
+    assert "ext" in details(report, "cuda_compat")["extensions"]
+    assert finding_ids(report) == ["cuda_compat.no_gpu_code"] * bool(error)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import DUMP_ENV, STANDINS, finding_ids
+from harness import DUMP_ENV, STANDINS, details, finding_ids
 from machines import give_gpus
 
 START_CUDA = "import ctypes, os; print(ctypes.CDLL('libcuda.so.1').cuInit(0), os.environ['LD_LIBRARY_PATH'])"
@@ -21,10 +21,6 @@ def launch(box, *flags, status=0, env=None):
     assert box.exists("env.0.json") == (status == 0)
     (box.directory / "env.0.json").rename(box.directory / "env.first.json") if status == 0 else None
     return box.read_json("report.json")
-
-
-def details(report, plugin):
-    return next(check["details"] for check in report["checks"] if check["plugin"] == plugin)
 
 
 def test_a_machine_without_a_gpu_is_normal_even_with_a_stub_on_the_path(box):

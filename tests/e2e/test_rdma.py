@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import STANDINS, finding_ids, message, variables
+from harness import STANDINS, alarms, finding_ids, message, variables
 from hosts import doctor
 from machines import give_gpus
 from trees import Tree, usual_gids
@@ -29,10 +29,6 @@ def plan(box, tree, pod):
         return box.run("env", "--json", "--sysroot", tree, *flags, on=on or pod, **options).json
 
     return run
-
-
-def alarms(report):
-    return finding_ids(report, "error", "warning")
 
 
 def with_nccl(box, release):
@@ -446,6 +442,15 @@ def test_an_rdma_write_that_arrives_damaged_stops_the_launch(box, lab):
     hosts = fabric(box, lab, {"good": 1}, {"bad": 1}, env={"STANDIN_DAMAGING_DEVICE": "bad"})
     for report in doctor(box, hosts, status=69):
         assert "from b bad:1 to a good:1 arrived damaged" in message(report, "network.wrong_values")
+
+
+@pytest.mark.parametrize("flaps", [True, False])
+def test_a_link_that_goes_down_during_the_checks_is_named_and_old_totals_are_not(box, lab, flaps):
+    hosts = fabric(box, lab, *[{"mlx5_0": {"counters/link_downed": 7}}] * 2)
+    counter = "/sys/class/infiniband/mlx5_0/ports/1/counters/link_downed"
+    for report in doctor(box, [hosts[0], [*hosts[1], "env", f"STANDIN_GROWING_COUNTER={counter * flaps}"]]):
+        found = [(f["node"], f["message"]) for f in report["findings"] if f["severity"] == "warning"]
+        assert found == [("b", "link_downed of RDMA port mlx5_0:1 grew from 7 to 8 during the checks")] * flaps
 
 
 def test_a_test_that_crashes_sets_nothing_and_warns(box, lab):

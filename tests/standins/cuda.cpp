@@ -2,10 +2,13 @@
 // and the two kernels run on the processor.
 
 #include <cuda.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <sstream>
 #include <vector>
 
@@ -13,13 +16,23 @@
 #include "tests/standins/script.hpp"
 
 #ifndef INIT_RESULT
-#define INIT_RESULT number("STANDIN_INIT_ERROR", visible().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS)
+#define INIT_RESULT own_number("STANDIN_INIT_ERROR", visible().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS)
 #endif
 
 namespace {
 
 using gpulaunch::kernels::Pattern;
 using gpulaunch::kernels::Tally;
+
+// A file of the variable's name beside this copy of the library comes first, so that copies can differ.
+int own_number(const char* name, int otherwise) {
+  Dl_info own{};
+  ::dladdr(reinterpret_cast<void*>(own_number), &own);
+  int value = 0;
+  return std::ifstream(std::filesystem::canonical(own.dli_fname).parent_path() / name) >> value
+             ? value
+             : number(name, otherwise);
+}
 
 [[maybe_unused]] std::vector<int> visible() {
   const int gpus = number("STANDIN_GPUS", 1);
@@ -69,15 +82,17 @@ CUresult copy(void* to, const void* from, std::size_t bytes) {
 CUresult cuInit(unsigned /*flags*/) {
   if (number("STANDIN_INIT_HANGS", 0) != 0) hang();
   if (number("STANDIN_INIT_CRASHES", 0) != 0) std::abort();
+  if (fabric_is_up()) return CUDA_SUCCESS;
   return static_cast<CUresult>(INIT_RESULT);
 }
-CUresult cuDriverGetVersion(int* version) { return answer(version, number("STANDIN_CUDA_VERSION", 13000)); }
+CUresult cuDriverGetVersion(int* version) { return answer(version, own_number("STANDIN_CUDA_VERSION", 13000)); }
 CUresult cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(visible().size())); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, visible().at(ordinal)); }
 CUresult cuDeviceGetName(char* name, int /*size*/, CUdevice /*device*/) { return copy(name, "Stand-in GPU", 13); }
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) { return answer(bytes, std::size_t{1} << 34U); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*which*/, CUdevice /*device*/) {
-  return answer(value, 8);
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
+  const int architecture = number("STANDIN_ARCHITECTURE", 90);
+  return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? architecture / 10 : architecture % 10);
 }
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   *uuid = {};

@@ -3,6 +3,7 @@
 #include <nvml.h>
 
 #include <array>
+#include <fstream>
 #include <string_view>
 
 #include "tests/standins/script.hpp"
@@ -29,6 +30,15 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* device) {
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
   *index = number("STANDIN_GPUS", 1) - 1 - device->position;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned /*index*/, nvmlDevice_t* /*device*/) { return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t /*device*/, nvmlGpuFabricInfoV_t* info) {
+  static int asked = 0;
+  if (++asked == number("STANDIN_FABRIC_UP_AT_QUERY", 0)) std::ofstream(fabric_mark()).flush();
+  info->state = fabric_is_up() ? NVML_GPU_FABRIC_STATE_COMPLETED : number("STANDIN_FABRIC_STATE", 0);
   return NVML_SUCCESS;
 }
 

@@ -15,6 +15,10 @@ inline int number(const char* name, int otherwise) {
   return setting(name).empty() ? otherwise : std::stoi(setting(name));
 }
 
+// NVML makes this file when its fabric has finished starting.
+inline std::string fabric_mark() { return setting("STANDIN_DIRECTORY") + "/fabric-is-up"; }
+inline bool fabric_is_up() { return ::access(fabric_mark().c_str(), F_OK) == 0; }
+
 [[noreturn]] inline void hang() {
   while (true) ::pause();
 }

@@ -51,6 +51,7 @@ int post_send(ibv_qp* queue_pair, ibv_send_wr* request, ibv_send_wr** /*refused*
   auto& own = *static_cast<QueuePair*>(queue_pair);
   const bool reaches = own.own_lid != 0 && own.own_lid == own.peer_lid;
   own.sent = ibv_wc{.wr_id = request->wr_id, .status = reaches ? IBV_WC_SUCCESS : IBV_WC_RETRY_EXC_ERR};
+  if (const auto counter = setting("STANDIN_GROWING_COUNTER"); !counter.empty()) std::ofstream(counter) << 8;
   if (!reaches) return 0;
   std::string data(reinterpret_cast<const char*>(request->sg_list->addr), request->sg_list->length);
   if (setting("STANDIN_DAMAGING_DEVICE") == own.context->device->name) data.back() ^= 1;

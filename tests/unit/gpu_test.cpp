@@ -1,15 +1,19 @@
 #include <doctest/doctest.h>
 
+#include <random>
 #include <set>
 
+#include "kernels/fatbin.hpp"
 #include "kernels/pattern.hpp"
 #include "launcher/agent/numa.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/pci.hpp"
+#include "plugins/cuda_compat/version.hpp"
 #include "plugins/health/checks.hpp"
 #include "plugins/health/transport.hpp"
 #include "plugins/libraries/elf.hpp"
+#include "plugins/libraries/fatbin.hpp"
 #include "plugins/libraries/loader.hpp"
 
 using namespace gpulaunch;
@@ -58,15 +62,52 @@ TEST_CASE("the loader's search finds the C library, and no cut or damaged copy o
   REQUIRE(!copies.empty());
   CHECK(copies.front().by == libraries::FoundBy::cache);
   auto image = read_file(copies.front().path).value();
-  CHECK(libraries::parse_dynamic_info(image).value().soname == "libc.so.6");
-  for (std::size_t size = 0; size < 1000; ++size) CHECK_FALSE(libraries::parse_dynamic_info(image.substr(0, size)));
+  const auto whole = libraries::ElfFile::from_bytes(image);
+  CHECK(whole.soname() == "libc.so.6");
+  CHECK((whole.defines("malloc") && !whole.defines("mallow") && whole.offers_version("GLIBC_2.17") &&
+         !whole.offers_version("GLIBC_9")));
+  const auto defined = whole.defined_symbols();
+  CHECK(std::ranges::all_of(defined, [&](auto symbol) { return whole.defines(symbol); }));
+  for (std::size_t size = 0; size < image.size() / 2; size += 1 + size / 8)
+    CHECK_FALSE(libraries::ElfFile::from_bytes(std::string_view(image).substr(0, size)));
+
+  // The headers and the dynamic tables come first. Under the sanitizers, any read out of bounds ends the test.
+  std::mt19937 random(1);
   int refused = 0;
-  for (std::size_t at = 0; at < 1000; ++at) {
-    const char original = std::exchange(image[at], '\xff');
-    refused += libraries::parse_dynamic_info(image) ? 0 : 1;
-    image[at] = original;
+  for (int trial = 0; trial < 300; ++trial) {
+    auto damaged = image;
+    for (int hit = 0; hit < 20; ++hit)
+      damaged[random() % (trial % 2 == 0 ? 1000 : 160000)] = static_cast<char>(random());
+    const auto file = libraries::ElfFile::from_bytes(damaged);
+    refused += file ? 0 : 1;
+    CHECK(file.defined_symbols().size() + file.required_symbols().size() + file.needed_versions().size() +
+              file.section(".rodata").size() <=
+          2 * image.size());
+    CHECK_FALSE(file.defines("mallow"));
   }
   CHECK(refused > 0);
+}
+
+TEST_CASE("our own kernels' headers give the architectures that nvcc built") {
+  const auto containers = libraries::read_containers(embedded::fatbin());
+  REQUIRE(containers.size() == 1);
+  CHECK(has(collect(libraries::usual_code(containers), &libraries::GpuCode::name), "sm_90"));
+  CHECK(libraries::judge_code(containers, 89, 12000) == libraries::Fit::runs);
+  CHECK(libraries::judge_code(containers, 200, 14000) == libraries::Fit::runs);
+  CHECK(libraries::judge_code(containers, 200, 11000) == libraries::Fit::ptx_too_new);
+  CHECK(libraries::judge_code(containers, 30, 14000) == libraries::Fit::no_code);
+}
+
+TEST_CASE("versions are in Python's order") {
+  using cuda_compat::Version;
+  const Strings rising{"2.7.4",         "2.7.4.post1", "2.9",           "2.10.0.dev0",
+                       "2.10.0a0+git1", "2.10rc2",     "v2.10.0+cu128", "2.10.1"};
+  for (std::size_t i = 1; i < rising.size(); ++i)
+    CHECK(Version::parse(rising[i - 1]).value() < Version::parse(rising[i]).value());
+  CHECK_FALSE(Version::parse("latest"));
+  CHECK(is_in_range(*Version::parse("2.8.1"), "==2.8.*") == true);
+  CHECK(is_in_range(*Version::parse("2.10"), ">= 2.6, <2.10") == false);
+  CHECK_FALSE(is_in_range(Version(), "=>2").has_value());
 }
 
 TEST_CASE("a GPU without a kernel driver is told from one that has another") {

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "launcher/plugin/protocol.hpp"
+
+namespace gpulaunch::cuda_compat {
+
+// Names the nodes whose driver, framework, libraries or extensions differ from the rest. No I/O.
+Findings compare_stacks(const std::vector<NodeInfo>& nodes);
+
+}  // namespace gpulaunch::cuda_compat

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "launcher/plugin/protocol.hpp"
+
+namespace gpulaunch::cuda_compat {
+
+// Every static check of one node. For probes alone.
+Reply inspect_stack(const Request& request);
+
+}  // namespace gpulaunch::cuda_compat
