@@ -123,7 +123,7 @@ std::string cure_for(const Loaded& foreign, const std::string& otherwise) {
   return foreign.by == FoundBy::library_path ? text("take {} off LD_LIBRARY_PATH", foreign.entry) : otherwise;
 }
 
-// torch compares the major and the minor version, at its first use of cuDNN.
+// torch compares the major and the minor version when Python code first asks about cuDNN.
 bool torch_refuses(const std::string& running, const std::string& wanted) {
   const auto has = Version::parse(running);
   const auto needs = Version::parse(wanted);

@@ -26,7 +26,7 @@ Finding judge_step(const ExerciseStep& step, const Stack& stack) {
   if (contains(lower(step.problem), "out of memory") || contains(step.problem, "busy or unavailable"))
     return {"cuda_compat.exercise_skipped", Severity::skipped, text("the {} check: the GPU is in use", step.step)};
   // A job need not use any one extension, nor cuDNN's attention.
-  const bool is_essential = has(Strings{"import " + framework_module(stack), "convolution", "attention"}, step.step);
+  const bool is_essential = has(Strings{"import " + framework_module(stack), "cuDNN", "convolution", "attention"}, step.step);
   const auto cause = explain_symptom(step.problem, stack);
   return {step.step.starts_with("import ") ? "cuda_compat.import_failed" : "cuda_compat.operation_failed",
           is_essential && stack.needs_cuda ? Severity::error : Severity::warning,

@@ -57,7 +57,9 @@ def torch_steps() -> dict[str, Callable[[], None]]:
 
     heads = [(2, 4, 128, 64)] * 3
     steps: dict[str, Callable[[], None]] = {
-        "convolution": partial(on_both, functional.conv2d, (4, 16, 32, 32), (32, 16, 3, 3))
+        # A convolution alone does not make torch compare cuDNN's version with its own.
+        "cuDNN": torch.backends.cudnn.version,
+        "convolution": partial(on_both, functional.conv2d, (4, 16, 32, 32), (32, 16, 3, 3)),
     }
     if hasattr(functional, "scaled_dot_product_attention"):
         steps["attention"] = partial(on_both, functional.scaled_dot_product_attention, *heads)

@@ -158,7 +158,12 @@ def test_the_full_check_runs_them_under_jax_too(box):
 def test_the_systems_older_cudnn_is_repaired_or_stops_the_launch(box):
     env = first_on_library_path(box, "/usr/lib/x86_64-linux-gnu")
     script = box.write(
-        "conv.py", "import torch\nprint(torch.nn.Conv2d(3, 8, 3).cuda()(torch.ones(1, 3, 8, 8).cuda()).shape[1])"
+        "conv.py",
+        """
+        import torch
+        torch.backends.cudnn.version()
+        print(torch.nn.Conv2d(3, 8, 3).cuda()(torch.ones(1, 3, 8, 8).cuda()).shape[1])
+        """,
     )
     alone = box.spawn([sys.executable, script], env=env)
     if alone.process.wait() == 0:
