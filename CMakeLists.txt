@@ -32,14 +32,27 @@ endif()
 set(fatbin "${PROJECT_BINARY_DIR}/kernels.fatbin")
 add_custom_command(OUTPUT "${fatbin}"
   COMMAND "${NVCC}" -fatbin -arch=all-major -std=c++17 -Wno-deprecated-gpu-targets -ccbin "${CMAKE_CXX_COMPILER}"
-          -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/all_reduce.cu" -o "${fatbin}"
-  DEPENDS kernels/all_reduce.cu kernels/pattern.hpp VERBATIM)
+          -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/checks.cu" -o "${fatbin}"
+  DEPENDS kernels/checks.cu kernels/pattern.hpp VERBATIM)
+
+# For drivers and GPUs that are older than this nvcc allows.
+set(portable_ptx "${PROJECT_BINARY_DIR}/kernels.ptx")
+if(PORTABLE_NVRTC)
+  add_custom_command(OUTPUT "${portable_ptx}"
+    COMMAND python3 cmake/portable_ptx.py "${PORTABLE_NVRTC}" kernels/checks.cu . "${portable_ptx}"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" DEPENDS kernels/checks.cu kernels/pattern.hpp cmake/portable_ptx.py VERBATIM)
+else()
+  message(WARNING "Without CUDA 12.0's NVRTC (-DPORTABLE_NVRTC=FILE), the kernels need a driver as new as nvcc")
+  set(portable_ptx "${PROJECT_BINARY_DIR}/none.ptx")
+  file(TOUCH "${portable_ptx}")
+endif()
 
 add_library(core STATIC)
 target_include_directories(core PUBLIC "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/generated")
 target_compile_definitions(core PUBLIC GPULAUNCH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PUBLIC dependencies)
 embed(core kernels fatbin "${fatbin}")
+embed(core kernels portable_ptx "${portable_ptx}")
 embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
 embed(core scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
 embed_configs(core incompatibilities)
@@ -49,7 +62,7 @@ embed_configs(core platforms)
 set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
         launcher/process launcher/rendezvous launcher/report launcher/store launcher/tools kernels
-        plugins plugins/cuda_compat plugins/network)
+        plugins plugins/cuda_compat plugins/health plugins/network)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
   string(MAKE_C_IDENTIFIER ${part} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})

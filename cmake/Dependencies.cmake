@@ -43,6 +43,9 @@ require_header(cuda.h "the CUDA toolkit, or pip install nvidia-cuda-runtime" ${t
 require_header(nvml.h "pip install nvidia-nvml-dev" ${toolkit_headers} ${wheel_headers})
 require_header(nccl.h "apt install libnccl-dev, or pip install nvidia-nccl-cu13" ${toolkit_headers} ${wheel_headers})
 
+require_header(cublas_api.h "the CUDA toolkit, or pip install nvidia-cublas" ${toolkit_headers} ${wheel_headers})
+find_file(PORTABLE_NVRTC libnvrtc.so.12 PATHS "${PROJECT_SOURCE_DIR}/.venv/cuda-12.0/nvidia/cuda_nvrtc/lib" NO_DEFAULT_PATH)
+
 if(missing)
   message(FATAL_ERROR "These are missing (./dev build installs them):${missing}")
 endif()

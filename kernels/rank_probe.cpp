@@ -1,102 +1,35 @@
 #include "kernels/rank_probe.hpp"
 
-#include <nccl.h>
-
-#include <thread>
-
-#include "kernels/gpu.hpp"
-#include "kernels/pattern.hpp"
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/text.hpp"
-#include "launcher/base/time.hpp"
-
-#define GPULAUNCH_NCCL(function, ...) check(GPULAUNCH_SYMBOL(library_, function)(__VA_ARGS__), #function)
+#include "kernels/communicator.hpp"
 
 namespace gpulaunch::kernels {
 namespace {
 
 // NCCL makes its connections in the first collective, and uses another protocol for small ones.
 constexpr std::size_t first_pass_bytes = 64U << 10U;
-constexpr std::array busy_errors{CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_DEVICE_UNAVAILABLE};
+constexpr std::size_t neighbour_bytes = 8U << 20U;
+constexpr int timed_passes = 3;
+// Each rank keeps a connection, with its buffers, to every other.
+constexpr int most_ranks_in_all_to_all = 256;
 
-class NcclFailure : public std::runtime_error {
+template <class Pass>
+double fastest_of(int passes, Pass pass) {
+  double seconds = pass();
+  while (--passes > 0) seconds = std::min(seconds, pass());
+  return seconds;
+}
+
+// Wrong values end nothing early: the other ranks would wait for us.
+class CollectiveChecks {
  public:
-  NcclFailure(ncclResult_t result, const std::string& message)
-      : std::runtime_error(message), remote_(result == ncclRemoteError) {}
-  [[nodiscard]] bool is_remote() const { return remote_; }
-
- private:
-  bool remote_;
-};
-
-class Nccl {
- public:
-  explicit Nccl(const std::string& path) : library_(path) {}
-
-  [[nodiscard]] int version() const {
-    int code = 0;
-    GPULAUNCH_NCCL(ncclGetVersion, &code);
-    return code;
-  }
-
-  // In hexadecimal.
-  [[nodiscard]] std::string make_id() const {
-    ncclUniqueId id{};
-    GPULAUNCH_NCCL(ncclGetUniqueId, &id);
-    std::string digits;
-    for (const char byte : id.internal)
-      digits += text("{:02x}", static_cast<unsigned>(static_cast<unsigned char>(byte)));
-    return digits;
-  }
-
-  void join(const std::string& digits, int rank, int ranks) {
-    ncclUniqueId id{};
-    for (std::size_t i = 0; i < sizeof id.internal; ++i)
-      id.internal[i] = static_cast<char>(parse_integer(digits.substr(2 * i, 2), 16).value_or(0));
-    GPULAUNCH_NCCL(ncclCommInitRank, &communicator_, ranks, id, rank);
-  }
-
-  void all_reduce(const GpuContext& gpu, CUdeviceptr input, CUdeviceptr output, std::size_t elements) const {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver API has integers for the pointers that NCCL takes
-    GPULAUNCH_NCCL(ncclAllReduce, reinterpret_cast<void*>(input), reinterpret_cast<void*>(output), elements, ncclUint32,
-                   ncclSum, communicator_, gpu.stream());
-    // A network error never ends the kernel. It shows only here, so the stream cannot simply be waited for.
-    while (!gpu.is_idle()) {
-      ncclResult_t state = ncclSuccess;
-      GPULAUNCH_NCCL(ncclCommGetAsyncError, communicator_, &state);
-      check(state, "the all-reduce");
-      std::this_thread::yield();
-    }
-  }
-
- private:
-  void check(ncclResult_t result, const char* call) const {
-    if (result == ncclSuccess) return;
-    throw NcclFailure(result, text("{} gave error {} ({})", call, static_cast<int>(result),
-                                   GPULAUNCH_SYMBOL(library_, ncclGetErrorString)(result)));
-  }
-
-  SharedLibrary library_;
-  ncclComm_t communicator_ = nullptr;
-};
-
-class AllReduceCheck {
- public:
-  AllReduceCheck(const RankTask& task, RankResult& result)
+  CollectiveChecks(const RankTask& task, GpuContext& gpu, RankResult& result, std::atomic<int>& progress)
       : task_(task),
+        gpu_(gpu),
         result_(result),
-        nccl_(task.nccl),
-        gpu_(task.device),
-        input_(gpu_.allocate(task.bytes)),
-        output_(gpu_.allocate(task.bytes)),
-        tally_(gpu_.allocate(sizeof(Tally))) {
+        nccl_(task.nccl, progress),
+        input_(gpu.allocate(task.bytes)),
+        output_(gpu.allocate(task.bytes)) {
     result_.nccl_version = nccl_.version();
-    try {
-      gpu_.load_kernels();
-    } catch (const CudaFailure& failure) {
-      // Our build may be too new for this driver, which says nothing against the GPU.
-      result_.unchecked = failure.what();
-    }
   }
 
   void run(const Meeting& meet) {
@@ -105,58 +38,102 @@ class AllReduceCheck {
       result_.status = RankStatus::abandoned;
       return;
     }
-    nccl_.join(*id, task_.rank, task_.ranks);
-    run_pass(0, std::min(first_pass_bytes, task_.bytes));
-    result_.seconds = run_pass(1, task_.bytes);
-    // Wrong values do not end the passes: the other ranks would wait for us.
-    for (int pass = 2; pass <= task_.passes; ++pass)
-      result_.seconds = std::min(result_.seconds, run_pass(pass, task_.bytes));
+    nccl_.join(gpu_, *id, task_.rank, task_.ranks);
+    all_reduce(std::min(first_pass_bytes, task_.bytes));
+    result_.seconds = fastest_of(task_.passes, [&] { return all_reduce(task_.bytes); });
+    if (task_.neighbour_distance > 0) time_neighbours();
+    if (task_.sweep) sweep();
   }
 
  private:
-  double run_pass(int pass, std::size_t bytes) {
-    Pattern pattern{static_cast<std::uint32_t>(task_.rank), static_cast<std::uint32_t>(task_.ranks),
-                    static_cast<std::uint32_t>(pass)};
-    auto quads = static_cast<std::uint32_t>(bytes / (4 * sizeof(std::uint32_t)));
-    const bool checking = result_.unchecked.empty();
-    if (checking) gpu_.launch("fill_contribution", {&input_, &output_, &quads, &pattern});
-    gpu_.wait();
-    const auto started = Clock::now();
-    nccl_.all_reduce(gpu_, input_, output_, std::size_t{4} * quads);
-    const double seconds = to_seconds(Clock::now() - started);
-    if (checking) check_values(pattern, quads);
+  [[nodiscard]] bool is_checking() const { return result_.unchecked.empty(); }
+
+  void judge(const char* operation) {
+    const auto wrong = is_checking() ? gpu_.take_verdict() : "";
+    if (wrong.empty() || result_.status != RankStatus::ok) return;
+    result_.status = RankStatus::wrong_values;
+    result_.problem = text("the {} had {}", operation, wrong);
+  }
+
+  // The same on every rank for one pass, and different for each sender and receiver.
+  [[nodiscard]] Filling filling(int from, int to) const { return {(pass_ * task_.ranks + from) * task_.ranks + to}; }
+
+  double all_reduce(std::size_t bytes) {
+    auto [input, output] = std::pair(input_.slice(0, bytes), output_.slice(0, bytes));
+    Pattern pattern{static_cast<Word>(task_.rank), static_cast<Word>(task_.ranks), ++pass_};
+    auto quads = input.quads();
+    if (is_checking()) gpu_.launch("fill_contribution", {&input.start, &output.start, &quads, &pattern});
+    const double seconds = nccl_.all_reduce(input, output);
+    if (is_checking()) gpu_.check("check_sums", output, pattern);
+    judge("all-reduce");
     return seconds;
   }
 
-  void check_values(Pattern pattern, std::uint32_t quads) {
-    Tally tally{0, 0, UINT32_MAX};
-    gpu_.upload(tally_, &tally, sizeof tally);
-    gpu_.launch("check_sums", {&output_, &quads, &pattern, &tally_});
-    gpu_.download(&tally, tally_, sizeof tally);
-    if (result_.status != RankStatus::ok || (tally.wrong == 0 && tally.checked == 4 * quads)) return;
-    result_.status = RankStatus::wrong_values;
-    if (tally.wrong == 0) {
-      result_.problem = text("the GPU checked {} of {} elements", tally.checked, 4 * quads);
-      return;
+  double redistribute(std::size_t share, bool to_each_its_own) {
+    ++pass_;
+    for (int to = 0; is_checking() && to < (to_each_its_own ? task_.ranks : 1); ++to)
+      gpu_.fill(input_.slice(to, share), filling(task_.rank, to));
+    const double seconds = to_each_its_own ? nccl_.all_to_all(input_.slice(0, share * task_.ranks), output_)
+                                           : nccl_.all_gather(input_.slice(0, share), output_);
+    for (int from = 0; is_checking() && from < task_.ranks; ++from)
+      gpu_.check("check_memory", output_.slice(from, share), filling(from, to_each_its_own ? task_.rank : 0));
+    judge(to_each_its_own ? "all-to-all" : "all-gather");
+    return seconds;
+  }
+
+  void time_neighbours() {
+    const auto bytes = std::min(neighbour_bytes, task_.bytes);
+    const double seconds = fastest_of(timed_passes, [&] {
+      // So that all start together, and none is timed waiting for a slow rank's last pass.
+      all_reduce(sizeof(Word) * 4);
+      return nccl_.shift(input_.slice(0, bytes), output_.slice(0, bytes), task_.neighbour_distance);
+    });
+    result_.neighbour_bits_per_second = 8.0 * static_cast<double>(bytes) / seconds;
+  }
+
+  void sweep() {
+    constexpr std::size_t step = 8;
+    constexpr std::size_t smallest = 32U << 10U;
+    for (auto most = task_.bytes; most >= smallest; most /= step) {
+      const auto share = most / task_.ranks / 16 * 16;
+      const auto bytes = share * task_.ranks;
+      if (share == 0) break;
+      result_.sweep.push_back({"all_reduce", bytes, fastest_of(timed_passes, [&] { return all_reduce(bytes); })});
+      result_.sweep.push_back(
+          {"all_gather", bytes, fastest_of(timed_passes, [&] { return redistribute(share, false); })});
+      if (task_.ranks <= most_ranks_in_all_to_all)
+        result_.sweep.push_back(
+            {"all_to_all", bytes, fastest_of(timed_passes, [&] { return redistribute(share, true); })});
     }
-    std::uint32_t got = 0;
-    gpu_.download(&got, output_ + tally.first_wrong * sizeof got, sizeof got);
-    result_.problem = text("{} of {} elements wrong; element {} is {:#010x} and should be {:#010x}", tally.wrong,
-                           tally.checked, tally.first_wrong, got, pattern.sum(tally.first_wrong));
   }
 
   const RankTask& task_;
+  GpuContext& gpu_;
   RankResult& result_;
-  Nccl nccl_;
-  GpuContext gpu_;
-  CUdeviceptr input_;
-  CUdeviceptr output_;
-  CUdeviceptr tally_;
+  Communicator nccl_;
+  Buffer input_;
+  Buffer output_;
+  Word pass_ = 0;
 };
+
+void check_gpu(const RankTask& task, const Meeting& meet, std::atomic<int>& progress, RankResult& result) {
+  GpuContext gpu(task.device);
+  try {
+    gpu.load_kernels();
+  } catch (const CudaFailure& failure) {
+    // Our build may be too new for this driver, which says nothing against the GPU.
+    result.unchecked = failure.what();
+  }
+  if (result.unchecked.empty()) run_quick_checks(gpu, task.local, result.local);
+  if (!task.nccl.empty()) CollectiveChecks(task, gpu, result, progress).run(meet);
+  // Last, since they take most of the memory.
+  ++progress;
+  if (result.unchecked.empty()) run_full_checks(gpu, task.local, result.local);
+}
 
 }  // namespace
 
-RankResult run_rank(const RankTask& task, const Meeting& meet) {
+RankResult run_rank(const RankTask& task, const Meeting& meet, std::atomic<int>& progress) {
   RankResult result{.rank = task.rank};
   const auto fail = [&](RankStatus status, const std::exception& error) {
     if (result.status != RankStatus::ok) return;
@@ -164,15 +141,20 @@ RankResult run_rank(const RankTask& task, const Meeting& meet) {
     result.problem = error.what();
   };
   try {
-    AllReduceCheck(task, result).run(meet);
+    check_gpu(task, meet, progress, result);
   } catch (const LibraryError& error) {
     fail(RankStatus::unavailable, error);
   } catch (const CudaFailure& error) {
-    fail(has(busy_errors, error.code()) ? RankStatus::unavailable : RankStatus::failed, error);
+    fail(error.is_busy() ? RankStatus::unavailable : RankStatus::gpu_failed, error);
   } catch (const NcclFailure& error) {
     fail(error.is_remote() ? RankStatus::peer_failed : RankStatus::failed, error);
   }
   return result;
+}
+
+double bus_bandwidth(const SweepPoint& point, int ranks) {
+  const double factor = (point.operation == "all_reduce" ? 2.0 : 1.0) * (ranks - 1) / ranks;
+  return static_cast<double>(point.bytes) / point.seconds * factor / 1e9;
 }
 
 }  // namespace gpulaunch::kernels

@@ -71,11 +71,12 @@ void check_sources(const Settings& settings) {
 // Better now than after the checks, or after a night's training.
 void check_destinations(const Settings& settings) {
   std::error_code ignored;
-  if (const fs::path report = settings.report_file; !report.empty()) {
-    const auto directory = fs::absolute(report).parent_path();
-    if (fs::is_directory(report, ignored) || ::access((path_exists(report) ? report : directory).c_str(), W_OK) != 0) {
-      throw UsageError(text("--report: cannot write {}", report.string()));
-    }
+  for (const auto& [flag, file] :
+       {std::pair("--report", fs::path(settings.report_file)), {"--html", settings.html_file}}) {
+    if (file.empty()) continue;
+    if (fs::is_directory(file, ignored) ||
+        ::access((path_exists(file) ? file : fs::absolute(file).parent_path()).c_str(), W_OK) != 0)
+      throw UsageError(text("{}: cannot write {}", flag, file.string()));
   }
   const auto& logs = settings.output.log_dir;
   if (logs.empty() || logs == "/dev/null" || settings.mode != Mode::run) return;

@@ -5,6 +5,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/report/html_report.hpp"
 #include "launcher/report/json_report.hpp"
 #include "launcher/report/text_report.hpp"
 
@@ -30,7 +31,7 @@ const LaunchOutcome& Announcer::current() {
 void Announcer::checked(const CheckReport& report, bool aloud) {
   outcome_.summaries = report.summaries;
   outcome_.strict = report.strict;
-  if (aloud && settings_.mode == Mode::run) {
+  if (aloud && settings_.mode == Mode::run && !report.checks_repeat) {
     log::info(describe_job(current(), settings_.workers.launch != Launch::program));
     for (const auto& line : describe_checks(outcome_)) log::info(line);
     for (const auto& line : describe_variables(outcome_)) log::debug(line);
@@ -68,6 +69,7 @@ void Announcer::ended(const message::End& ending) {
 Async<> Announcer::write_files() {
   std::map<std::string, std::string> files;
   if (!settings_.report_file.empty()) files[settings_.report_file] = dump_json(json_report(current()), 2) + '\n';
+  if (!settings_.html_file.empty()) files[settings_.html_file] = html_report(current());
   if (!own_error_file_.empty() && outcome_.ending && outcome_.ending->status != exit_status::success) {
     files[own_error_file_] = dump_json(torchelastic_error(outcome_, std::time(nullptr)));
   }

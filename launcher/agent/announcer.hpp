@@ -19,7 +19,7 @@ class Announcer {
   void checked(const CheckReport& report, bool aloud);
   void found(const Findings& findings, bool aloud);
   void ended(const message::End& ending);
-  // Writes --report and, after a failure, the launcher's own TORCHELASTIC_ERROR_FILE.
+  // Writes --report, --html and, after a failure, the launcher's own TORCHELASTIC_ERROR_FILE.
   Async<> write_files();
 
  private:

@@ -11,9 +11,10 @@ constexpr std::size_t max_rounds = 128;
 constexpr int timeouts_in_a_phase = 10;
 constexpr double wiring_seconds = 30;
 
-void add_summary(CheckReport& report, const std::string& plugin, Phase phase, const Reply& verdict) {
+void add_summary(CheckReport& report, const std::string& plugin, Phase phase, const Reply& verdict,
+                 Duration took = {}) {
   if (!verdict.summary.empty() || !verdict.details.is_null())
-    report.summaries.push_back({plugin, phase, verdict.summary, verdict.details});
+    report.summaries.push_back({plugin, phase, verdict.summary, verdict.details, to_seconds(took)});
 }
 
 Plans plans_for(std::size_t node, const Reply& verdict) {
@@ -71,6 +72,7 @@ Async<message::Verdict> Leader::conduct() {
   if (goes_on()) co_await configure();
   if (goes_on() && settings_.checks.level != CheckLevel::off) co_await run_phase(Phase::verify);
   if (goes_on() && settings_.mode == Mode::run) co_await wire();
+  if (left_out_.empty()) leave_out_failed_hosts();
   co_return verdict();
 }
 
@@ -105,15 +107,19 @@ Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
   request.nodes = nodes_;
   request.checks = report_.summaries;
   request.plan = choices_[plugin.name()].plan;
-  const auto deadline = Clock::now() + timeouts_in_a_phase * from_seconds(plugin.timeout());
+  request.expendable_nodes = expendable_nodes();
+  const auto started = Clock::now();
+  auto deadline = started + timeouts_in_a_phase * from_seconds(plugin.timeout());
   while (request.rounds.size() <= max_rounds && Clock::now() < deadline) {
     auto answer = co_await node_.decide(plugin, request);
     auto& reply = answer.reply;
     add(reply.findings);
     if (!reply.round) {
+      add_summary(report_, plugin.name(), phase, reply, Clock::now() - started);
       take_verdict(plugin, phase, std::move(reply));
       co_return;
     }
+    deadline += from_seconds(reply.round->timeout.value_or(0));
     co_await measure(plugin, *reply.round);
     request.rounds.push_back(std::move(*reply.round));
     request.state = std::move(reply.state);
@@ -123,22 +129,42 @@ Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
 }
 
 Async<> Leader::measure(const PluginRunner& plugin, PluginRound& round) {
+  const double seconds = round.timeout.value_or(plugin.timeout());
   const auto groups = collect(round.groups, [&](const TaskGroup& group) {
     Assignment assignment{group.nodes};
     for (std::size_t i = 0; i < group.nodes.size(); ++i) {
-      assignment.orders.push_back(
-          {Step::measure, plugin.name(), group.tasks.empty() ? group.task : group.tasks[i], round.exchange});
+      assignment.orders.push_back({Step::measure, plugin.name(), group.tasks.empty() ? group.task : group.tasks[i],
+                                   round.exchange, seconds, round.label});
     }
     return assignment;
   });
-  auto reports = co_await run_round(groups, plugin.timeout() + probe_margin_seconds);
+  auto reports = co_await run_round(groups, seconds + probe_margin_seconds);
   for (std::size_t i = 0; i < reports.size(); ++i) round.groups[i].results = collect(reports[i], &StepReport::outcome);
 }
 
 void Leader::take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict) {
-  add_summary(report_, plugin.name(), phase, verdict);
   consider_leaving_out(plugin.name(), verdict.exclude);
   if (phase == Phase::choose) choices_[plugin.name()] = std::move(verdict);
+}
+
+int Leader::expendable_nodes() const {
+  return settings_.mode == Mode::run ? static_cast<int>(nodes_.size()) - placement_.nodes.min : 0;
+}
+
+// When every fault is one host's own, and the job can do without those hosts.
+void Leader::leave_out_failed_hosts() {
+  Strings hosts;
+  for (const auto& finding : report_.findings) {
+    if (!policy_.is_fatal(finding)) continue;
+    if (find_by(nodes_, &NodeInfo::host, finding.node) == nullptr) return;
+    add_once(hosts, finding.node);
+  }
+  if (std::ranges::count_if(nodes_, [&](const NodeInfo& node) { return has(hosts, node.host); }) > expendable_nodes())
+    return;
+  for (const auto& host : hosts)
+    add({{"launcher.host_excluded", Severity::warning, "this node failed a check, so the job starts without it", "",
+          host}});
+  left_out_ = hosts;
 }
 
 void Leader::consider_leaving_out(const std::string& plugin, const Strings& hosts) {
@@ -237,6 +263,7 @@ message::Verdict Leader::verdict() {
     }
   }
   report_.strict = policy_.strict;
+  report_.checks_repeat = !left_out_.empty();
   report_.findings = condense(std::move(report_.findings));
   verdict.payload = dump_json(report_);
   return verdict;

@@ -29,6 +29,8 @@ class Leader {
   Async<> deliberate(PluginRunner& plugin, Phase phase);
   Async<> measure(const PluginRunner& plugin, PluginRound& round);
   void take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict);
+  [[nodiscard]] int expendable_nodes() const;
+  void leave_out_failed_hosts();
   void consider_leaving_out(const std::string& plugin, const Strings& hosts);
   Async<> configure();
   Async<> wire();

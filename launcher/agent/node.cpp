@@ -100,7 +100,12 @@ Async<Findings> Node::ask_all(Hook hook) {
   co_return findings;
 }
 
+void Node::show_progress(const std::string& what) const {
+  if (settings_.mode == Mode::doctor && local_.index == 0) log::info("checking " + what);
+}
+
 Async<> Node::survey() {
+  show_progress("this node's devices and software");
   findings_ = co_await ask_all(Hook::describe);
   const auto prepared = co_await ask_all(Hook::prepare);
   append(findings_, prepared);
@@ -188,12 +193,14 @@ Async<Answer> Node::decide(PluginRunner& plugin, Request request) {
   full.rounds = std::move(request.rounds);
   full.state = std::move(request.state);
   full.checks = std::move(request.checks);
+  full.expendable_nodes = request.expendable_nodes;
   full.plan = std::move(request.plan);
   return call(plugin, std::move(full));
 }
 
 Async<StepReport> Node::measure(Order order, GroupPlace place, std::function<void(const Json&)> on_offer) {
   StepReport report;
+  show_progress(order.label.empty() ? order.plugin : text("{}, {}", order.plugin, order.label));
   auto* plugin = find_by(plugins_, &PluginRunner::name, order.plugin);
   if (plugin == nullptr || !plugin->has_hook(Hook::measure)) {
     report.outcome.outcome = Outcome::failed;
@@ -203,6 +210,7 @@ Async<StepReport> Node::measure(Order order, GroupPlace place, std::function<voi
   auto request = request_for(Hook::measure, order.plugin);
   request.task = std::move(order.task);
   request.group = place;
+  request.timeout = order.timeout;
   if (!order.exchange) on_offer = nullptr;
   auto answer = co_await call(*plugin, std::move(request), std::move(on_offer));
   report.outcome = {answer.outcome, std::move(answer.reply.result), answer.problem};

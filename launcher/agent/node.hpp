@@ -46,6 +46,7 @@ class Node {
   [[nodiscard]] Request request_for(Hook hook, const std::string& plugin) const;
   Async<Answer> call(PluginRunner& plugin, Request request, std::function<void(const Json&)> on_offer = nullptr);
   Async<Findings> ask_all(Hook hook);
+  void show_progress(const std::string& what) const;
   Async<> discover();
   void take_system(const CallOutcome& outcome);
   void take_gpus(const CallOutcome& outcome);

@@ -43,11 +43,13 @@ struct Order {
   std::string plugin;
   Json task;
   bool exchange = false;
+  double timeout = 0;
+  std::string label;
   std::map<std::string, Plans> plans;
   std::string host;  // to reach
   int port = 0;
 };
-GPULAUNCH_JSON(Order, step, plugin, task, exchange, plans, host, port)
+GPULAUNCH_JSON(Order, step, plugin, task, exchange, timeout, label, plans, host, port)
 
 // In a Result.
 struct StepReport {
@@ -80,8 +82,9 @@ struct CheckReport {
   Findings findings;
   std::vector<PluginSummary> summaries;
   bool strict = false;
+  bool checks_repeat = false;  // without some nodes
   Wiring wiring;
 };
-GPULAUNCH_JSON(CheckReport, findings, summaries, strict, wiring)
+GPULAUNCH_JSON(CheckReport, findings, summaries, strict, checks_repeat, wiring)
 
 }  // namespace gpulaunch

@@ -39,4 +39,9 @@ auto collect(const Range& range, Function function) {
   return results;
 }
 
+template <class Item>
+std::vector<Item> reversed(const std::vector<Item>& items) {
+  return {items.rbegin(), items.rend()};
+}
+
 }  // namespace gpulaunch

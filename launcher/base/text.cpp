@@ -105,6 +105,11 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return text("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::string describe_rate(double bits_per_second) {
+  return bits_per_second < 1e9 ? text("{:.0f} Mb/s", bits_per_second / 1e6)
+                               : text("{:.1f} Gb/s", bits_per_second / 1e9);
+}
+
 std::string last_lines(std::string_view value, std::size_t count) {
   value = value.substr(0, value.find_last_not_of(" \t\r\n") + 1);
   for (std::size_t at = value.size(); at > 0; --at) {

@@ -37,6 +37,8 @@ std::string join(const Strings& parts, std::string_view separator);
 std::string abbreviate(const Strings& names, std::size_t most = 8);
 // "1 node", "3 nodes"
 std::string counted(std::int64_t count, std::string_view noun);
+// "940 Mb/s", "12.5 Gb/s"
+std::string describe_rate(double bits_per_second);
 std::string last_lines(std::string_view value, std::size_t count);
 
 // Both accept the whole text or nothing.

@@ -128,11 +128,21 @@ class ConfigReader {
     }
   }
 
-  // Every setting of a built-in plugin is a size or a time.
-  void read_builtin_setting(Json& setting, const toml::key& key, const toml::node& value) const {
-    const double number = value.value_or(0.0);
-    if (std::isnan(number) || number <= 0 || number > 4096)
-      fail_at(value.source(), text("'{}' takes a number above 0, up to 4096", key.str()));
+  // Every setting of a built-in plugin is a number, or a list of them. One that is off by default may be 0.
+  static void read_builtin_setting(Json& setting, const toml::key& key, const toml::node& value) {
+    if (setting.is_array()) {
+      const auto* list = value.as_array();
+      if (list == nullptr || !std::ranges::all_of(*list, &toml::node::is_integer))
+        fail_at(value.source(), text("'{}' takes a list of whole numbers", key.str()));
+      setting = to_json_value(value);
+      return;
+    }
+    const bool may_be_zero = setting == 0;
+    const double most = may_be_zero || key == "stray_megabytes" ? 1e6 : 4096;
+    const double number = value.value_or(-1.0);
+    if (std::isnan(number) || number < 0 || (number == 0 && !may_be_zero) || number > most)
+      fail_at(value.source(),
+              text("'{}' takes a number {} 0, up to {:.0f}", key.str(), may_be_zero ? "from" : "above", most));
     setting = number;
   }
 

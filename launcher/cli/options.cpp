@@ -38,6 +38,8 @@ constexpr auto option_table = std::to_array<Option>({
     {"platform", ours, checks, "NAME|none", "Use this platform's profile, and not the one that is recognised"},
     {"sysroot", ours, checks, "DIR", "With doctor, env and topo: look at a snapshot, and not at this machine"},
     {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
+    {"html", command_line_only, checks, "FILE",
+     "With doctor: write the findings, topology and bandwidths as a web page"},
     {"json", command_line_only, checks, "", "With doctor, env and topo: print that JSON"},
 
     {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},

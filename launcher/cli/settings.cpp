@@ -269,6 +269,10 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   settings.json = given.on("json");
   settings.workers = read_workers(given, env, std::move(arguments.entrypoint), settings);
   if (const auto* file = given("report")) settings.report_file = file->value;
+  if (const auto* file = given("html")) {
+    if (settings.mode != Mode::doctor) reject(*file, "this is for gpulaunch doctor");
+    settings.html_file = file->value;
+  }
   if (given.on("quiet")) settings.verbosity = log::Verbosity::quiet;
   if (given.on("verbose")) settings.verbosity = log::Verbosity::verbose;
 

@@ -85,6 +85,7 @@ struct Settings {
   OutputSettings output;
   CheckSettings checks;
   std::string report_file;
+  std::string html_file;
   std::string site_dir = "/etc/gpulaunch";
   std::string sysroot;
   std::string snapshot_dir;

@@ -97,7 +97,8 @@ Strings netdevs_of(const RdmaPort& port, const std::string& guid, bool only_port
 
 std::map<std::string, std::int64_t> read_error_counters(const Tree& tree, const RdmaPort& port) {
   std::map<std::string, std::int64_t> counters;
-  for (const auto* name : {"link_downed", "excessive_buffer_overrun_errors", "local_link_integrity_errors"}) {
+  for (const auto* name : {"link_downed", "excessive_buffer_overrun_errors", "local_link_integrity_errors",
+                           "link_error_recovery", "symbol_error"}) {
     const auto file = text("/sys/class/infiniband/{}/ports/{}/counters/{}", port.device, port.port, name);
     if (const auto count = parse_integer(tree.attribute(file))) counters[name] = *count;
   }

@@ -28,6 +28,8 @@ void validate_change(Change& change) {
 }
 
 void validate_round(PluginRound& round, int nodes) {
+  require(round.timeout.value_or(1) > 0, "a round's `timeout` must be above 0");
+  shorten(round.label);
   std::set<int> seen;
   for (auto& group : round.groups) {
     require(group.tasks.empty() || group.tasks.size() == group.nodes.size(), "a group needs one task for each node");

@@ -45,8 +45,9 @@ struct PluginSummary {
   Phase phase = Phase::choose;
   std::string summary;
   Json details;
+  double seconds = 0;  // that the phase took
 };
-GPULAUNCH_JSON(PluginSummary, plugin, phase, summary, details)
+GPULAUNCH_JSON(PluginSummary, plugin, phase, summary, details, seconds)
 
 // By plugin name.
 using Facts = std::map<std::string, Json>;
@@ -80,8 +81,10 @@ GPULAUNCH_JSON(TaskGroup, nodes, task, tasks, results)
 struct PluginRound {
   std::vector<TaskGroup> groups;
   bool exchange = false;
+  std::optional<double> timeout;  // in place of the plugin's own
+  std::string label;              // for the doctor's progress line
 };
-GPULAUNCH_JSON(PluginRound, groups, exchange)
+GPULAUNCH_JSON(PluginRound, groups, exchange, timeout, label)
 
 struct GroupPlace {
   int index = 0;
@@ -114,6 +117,7 @@ struct Request {
   std::vector<PluginRound> rounds;
   Json state;
   std::vector<PluginSummary> checks;  // the verdicts so far
+  int expendable_nodes = 0;           // how many the job can start without
 
   // measure
   Json task;
@@ -128,7 +132,7 @@ struct Request {
   bool reports_failure = false;  // of the nodes that share a console, this is the one that prints it
 };
 GPULAUNCH_JSON(Request, protocol, hook, timeout, settings, job, node, env, scratch, inventory, phase, nodes, rounds,
-               state, checks, task, group, plan, node_plan, failure, reports_failure)
+               state, checks, expendable_nodes, task, group, plan, node_plan, failure, reports_failure)
 
 struct Reply {
   Findings findings;

@@ -52,7 +52,7 @@ Async<Answer> PluginRunner::call(Request request, std::function<void(const Json&
   Answer answer;
   if (!has_hook(request.hook)) co_return answer;
   request.settings = spec_.settings;
-  request.timeout = timeout_;
+  if (request.timeout == 0) request.timeout = timeout_;
   const auto started = Clock::now();
   const auto* handler = builtin_ != nullptr ? find_by(builtin_->handlers, &HookHandler::hook, request.hook) : nullptr;
   try {
@@ -92,14 +92,14 @@ Async<Answer> PluginRunner::call_program(const Request& request, std::function<v
     });
   }
   running_ = &call;
-  const auto outcome =
-      co_await call.wait(Clock::now() + from_seconds(timeout_ + (builtin_ != nullptr ? probe_margin_seconds : 0)));
+  const auto outcome = co_await call.wait(
+      Clock::now() + from_seconds(request.timeout + (builtin_ != nullptr ? probe_margin_seconds : 0)));
   running_ = nullptr;
   // A second copy would only get stuck beside the first.
   if (outcome.stuck_pid != 0) hooks_.clear();
 
   Answer answer;
-  if (const auto trouble = describe_trouble(outcome, timeout_)) {
+  if (const auto trouble = describe_trouble(outcome, request.timeout)) {
     answer = {outcome.end == CallOutcome::End::timed_out ? Outcome::timed_out : Outcome::failed, *trouble};
     if (outcome.end == CallOutcome::End::stopped) answer.outcome = Outcome::stopped;
   } else {

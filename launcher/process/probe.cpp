@@ -100,6 +100,11 @@ Subprobe::Subprobe(const std::function<void(JsonLines&)>& work) {
   ::_exit(0);
 }
 
+bool Subprobe::is_stopped() const {
+  siginfo_t state{};
+  return pid_ != 0 && ::waitid(P_PID, pid_, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid != 0;
+}
+
 void Subprobe::kill() const {
   if (pid_ != 0) ::kill(pid_, SIGKILL);
 }

@@ -80,6 +80,7 @@ class Subprobe {
   ~Subprobe() { end(); }
 
   JsonLines& lines() { return *lines_; }
+  [[nodiscard]] bool is_stopped() const;
   void kill() const;
   // Kills it if need be, and says how it ended.
   std::string end();

@@ -5,27 +5,6 @@
 namespace gpulaunch {
 namespace {
 
-struct Shared {
-  const Finding* finding;
-  Strings nodes;
-};
-
-std::vector<Shared> merge_by_node(const Findings& findings) {
-  std::vector<Shared> merged;
-  for (const auto& finding : findings) {
-    auto* same = find_by(
-        merged,
-        [&](const Shared& other) {
-          return other.finding->id == finding.id && other.finding->message == finding.message &&
-                 other.finding->ignored == finding.ignored;
-        },
-        true);
-    if (same == nullptr) same = &merged.emplace_back(Shared{&finding});
-    if (!finding.node.empty()) add_once(same->nodes, finding.node);
-  }
-  return merged;
-}
-
 Strings describe_hardware(const Inventory& inventory) {
   Strings lines;
   for (const auto& gpu : inventory.gpus) {
@@ -60,6 +39,22 @@ std::string section(const std::string& title, const Strings& lines) {
 
 }  // namespace
 
+std::vector<SharedFinding> merge_by_node(const Findings& findings) {
+  std::vector<SharedFinding> merged;
+  for (const auto& finding : findings) {
+    auto* same = find_by(
+        merged,
+        [&](const SharedFinding& other) {
+          return other.finding->id == finding.id && other.finding->message == finding.message &&
+                 other.finding->ignored == finding.ignored;
+        },
+        true);
+    if (same == nullptr) same = &merged.emplace_back(SharedFinding{&finding});
+    if (!finding.node.empty()) add_once(same->nodes, finding.node);
+  }
+  return merged;
+}
+
 std::string describe_job(const LaunchOutcome& outcome, bool with_python) {
   const auto place = outcome.place.value_or(message::Assigned());
   const auto& python = outcome.inventory.python.executable;
@@ -93,7 +88,11 @@ std::vector<ReportLine> describe_findings(const Findings& findings, const Launch
     lines.push_back({important, text("{}{}{}: {} [{}]", finding->ignored ? "ignored " : "", name_of(finding->severity),
                                      where, finding->message, finding->id)});
     if (!finding->fix.empty() && !finding->ignored) lines.push_back({important, "  fix: " + finding->fix});
-    if (policy.is_fatal(*finding)) lines.push_back({true, "  to launch anyway: --ignore " + finding->id});
+    const bool is_left_out = std::ranges::any_of(findings, [&names = nodes](const Finding& other) {
+      return other.id.ends_with(".host_excluded") && other.severity == Severity::warning && has(names, other.node);
+    });
+    if (policy.is_fatal(*finding) && !is_left_out)
+      lines.push_back({true, "  to launch anyway: --ignore " + finding->id});
   }
   return lines;
 }
@@ -119,16 +118,45 @@ Strings describe_ending(const message::End& ending) {
   return ending.reason.empty() ? Strings() : Strings{ending.reason};
 }
 
-std::string doctor_report(const LaunchOutcome& outcome) {
+Rows check_rows(const LaunchOutcome& outcome) {
+  Strings plugins;
+  for (const auto& check : outcome.summaries) add_once(plugins, check.plugin);
+  const auto plugin_of = [](const Finding& finding) { return finding.id.substr(0, finding.id.find('.')); };
+  for (const auto& finding : outcome.findings) add_once(plugins, plugin_of(finding));
+  Rows rows{{"Check", "Result", "Summary"}};
+  for (const auto& plugin : plugins) {
+    const auto any = [&](Severity severity) {
+      return std::ranges::any_of(outcome.findings, [&](const Finding& f) {
+        return f.severity == severity && !f.ignored && plugin_of(f) == plugin;
+      });
+    };
+    Strings summaries;
+    for (const auto& check : outcome.summaries) {
+      if (check.plugin == plugin && !check.summary.empty()) summaries.push_back(check.summary);
+    }
+    const char* result = "ok";
+    if (any(Severity::skipped)) result = summaries.empty() ? "skipped" : "partly skipped";
+    if (any(Severity::warning)) result = "warning";
+    if (any(Severity::error)) result = "failed";
+    rows.push_back({plugin, result, join(summaries, "; ")});
+  }
+  return rows;
+}
+
+std::string doctor_verdict(const LaunchOutcome& outcome) {
   const auto count = [&](Severity severity) {
     return std::ranges::count(outcome.findings, severity, &Finding::severity);
   };
   const bool passed = outcome.ending && outcome.ending->status == 0;
-  return section("This node, " + outcome.host, describe_hardware(outcome.inventory)) +
-         section("Variables", describe_variables(outcome)) + section("Checks", describe_checks(outcome)) +
-         section("Findings", collect(describe_findings(outcome.findings, outcome), &ReportLine::words)) +
-         text("{}: {}; {}, {}\n", passed ? "Ready" : "Not ready", describe_job(outcome, false),
+  return text("{}: {}; {}, {}", passed ? "Ready" : "Not ready", describe_job(outcome, false),
               counted(count(Severity::error), "error"), counted(count(Severity::warning), "warning"));
+}
+
+std::string doctor_report(const LaunchOutcome& outcome) {
+  return section("This node, " + outcome.host, describe_hardware(outcome.inventory)) +
+         section("Variables", describe_variables(outcome)) +
+         section("Findings", collect(describe_findings(outcome.findings, outcome), &ReportLine::words)) +
+         text("\n{}{}\n", table_of(check_rows(outcome)), doctor_verdict(outcome));
 }
 
 std::string shell_script(const LaunchOutcome& outcome) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "launcher/report/outcome.hpp"
+#include "launcher/report/table.hpp"
 
 namespace gpulaunch {
 
@@ -21,6 +22,17 @@ std::vector<ReportLine> describe_findings(const Findings& findings, const Launch
 Strings describe_failure(const Failure& failure);
 Strings describe_ending(const message::End& ending);
 
+// Findings that differ only in their node, as one.
+struct SharedFinding {
+  const Finding* finding;
+  Strings nodes;
+};
+std::vector<SharedFinding> merge_by_node(const Findings& findings);
+
+// A row for each plugin.
+Rows check_rows(const LaunchOutcome& outcome);
+// "Ready: 16 workers on 2 nodes; 0 errors, 1 warning"
+std::string doctor_verdict(const LaunchOutcome& outcome);
 std::string doctor_report(const LaunchOutcome& outcome);
 // For `eval`. Values are quoted, and reasons cannot leave their comment.
 std::string shell_script(const LaunchOutcome& outcome);

@@ -26,7 +26,8 @@ Finding judge_step(const ExerciseStep& step, const Stack& stack) {
   if (contains(lower(step.problem), "out of memory") || contains(step.problem, "busy or unavailable"))
     return {"cuda_compat.exercise_skipped", Severity::skipped, text("the {} check: the GPU is in use", step.step)};
   // A job need not use any one extension, nor cuDNN's attention.
-  const bool is_essential = has(Strings{"import " + framework_module(stack), "cuDNN", "convolution", "attention"}, step.step);
+  const bool is_essential =
+      has(Strings{"import " + framework_module(stack), "cuDNN", "convolution", "attention"}, step.step);
   const auto cause = explain_symptom(step.problem, stack);
   return {step.step.starts_with("import ") ? "cuda_compat.import_failed" : "cuda_compat.operation_failed",
           is_essential && stack.needs_cuda ? Severity::error : Severity::warning,
@@ -76,7 +77,7 @@ Reply decide_exercise(const Request& request) {
     for (int node = 0; node < std::ssize(request.nodes); ++node) {
       if (!framework_module(stack_of(request.nodes[node]).value_or(Stack())).empty()) group.nodes.push_back(node);
     }
-    if (!group.nodes.empty()) reply.round = PluginRound{{group}};
+    if (!group.nodes.empty()) reply.round = PluginRound{{group}, false, std::nullopt, "importing the stack"};
     return reply;
   }
   const auto passed = collect(request.rounds.front().groups.front().results, [](const NodeResult& node) {

@@ -176,8 +176,9 @@ class ExtensionCheck {
     const auto pinned = package.pin_on("torch");
     const auto built_for =
         pinned.empty() || survey_.python().torch->version.starts_with(pinned) ? "" : "torch " + pinned;
-    const auto cure = text("install the build of {} for {}{}, or build it from source here with pip's --no-build-isolation",
-                           package.name, torch, built_for.empty() ? "" : ", or go back to " + built_for);
+    const auto cure =
+        text("install the build of {} for {}{}, or build it from source here with pip's --no-build-isolation",
+             package.name, torch, built_for.empty() ? "" : ", or go back to " + built_for);
 
     const auto& first = *std::ranges::min_element(faults, {}, &LinkFault::kind);
     const auto of_abi = std::ranges::find_if(faults, has_other_abi);

@@ -1,4 +1,4 @@
-// One node's part in the all-reduce check: a process for each of its GPUs. For probes alone.
+// One node's part in the GPU check: a process for each of its GPUs. For probes alone.
 #pragma once
 
 #include <vector>
@@ -10,14 +10,10 @@
 namespace gpulaunch::health {
 
 struct CollectiveTask {
-  std::string nccl;
   int gpus = 1;
-  int first_rank = 0;
-  int ranks = 1;
-  std::size_t bytes = 0;
-  int passes = 1;
+  kernels::RankTask first;  // the others follow it in device and rank
 };
-GPULAUNCH_JSON(CollectiveTask, nccl, gpus, first_rank, ranks, bytes, passes)
+GPULAUNCH_JSON(CollectiveTask, gpus, first)
 
 struct CollectiveResult {
   std::vector<kernels::RankResult> ranks;  // by local GPU
@@ -25,6 +21,6 @@ struct CollectiveResult {
 };
 GPULAUNCH_JSON(CollectiveResult, ranks, choices)
 
-Reply run_collective(const CollectiveTask& task, const Request& request, const Exchange& exchange);
+Reply run_collective(CollectiveTask task, const Request& request, const Exchange& exchange);
 
 }  // namespace gpulaunch::health

@@ -13,7 +13,9 @@ Findings check_port_counters(const Request& request) {
     if (!in_use || !port.active || !network::nccl_list_selects(in_use->value, port.device, port.port)) continue;
     for (const auto& [name, count] : read_error_counters(Tree(request.job.sysroot), port)) {
       const auto before = port.error_counters.find(name);
-      if (before == port.error_counters.end() || count <= before->second) continue;
+      if (before == port.error_counters.end() ||
+          static_cast<double>(count - before->second) < request.settings.at("port_error_growth").get<double>())
+        continue;
       findings.push_back(
           {"health.port_errors", Severity::warning,
            text("{} of RDMA port {} grew from {} to {} during the checks", name, port.name(), before->second, count),

@@ -1,5 +1,5 @@
-// Proves the job's fabric: an NCCL all-reduce over every worker's GPU with every element checked, or, where that
-// cannot run, a checked exchange over the chosen network. Settings: megabytes, connect_timeout.
+// Finds the bad GPU, node or link: from NVML and the kernel's log, from tests of each GPU, and from an NCCL all-reduce
+// across the job, or TCP where that cannot run. Its settings are in configs/default.toml.
 #pragma once
 
 #include "launcher/plugin/plugin.hpp"

@@ -178,8 +178,7 @@ std::uint32_t ElfFile::symbol_count() const {
   auto count = record_at<std::uint32_t>(sysv_hash_, 4).value_or(0);
   if (count == 0 && table.is_whole()) {
     for (std::uint32_t index = 0; index < table.buckets(); ++index) count = std::max(count, table.bucket(index));
-    while (count != 0 && (table.link(count++) & 1U) == 0) {
-    }
+    for (bool ended = count == 0; !ended; ++count) ended = (table.link(count) & 1U) != 0;
     count = std::max(count, table.first_hashed());
   }
   return std::min<std::size_t>(count, symbols_.size() / sizeof(Elf64_Sym));

@@ -54,7 +54,7 @@ class ElfFile {
  public:
   explicit ElfFile(const fs::path& path);
   // The bytes must outlive it.
-  static ElfFile from_bytes(std::string_view image) { return ElfFile(MappedFile({}), image); }
+  static ElfFile from_bytes(std::string_view image) { return {MappedFile({}), image}; }
 
   [[nodiscard]] ElfState state() const { return state_; }
   explicit operator bool() const { return state_ == ElfState::loadable; }
@@ -68,7 +68,7 @@ class ElfFile {
   [[nodiscard]] std::string_view section(std::string_view name) const;
 
   // Of any kind: weak, data and unique ones bind too.
-  [[nodiscard]] bool defines(const Symbol& symbol) const;
+  [[nodiscard]] bool defines(const Symbol& wanted) const;
   [[nodiscard]] bool defines(std::string_view name) const { return defines(Symbol(name)); }
   [[nodiscard]] std::vector<std::string_view> defined_symbols() const;
   // Without the weak ones, which may stay unresolved.

@@ -5,11 +5,8 @@
 namespace gpulaunch::network {
 namespace {
 
-using tcp_ring::describe_rate;
+using tcp_ring::one_stream_ceiling;
 using Trials = std::vector<const Trial*>;
-
-// Above this, one TCP stream measures the processor and not the link.
-constexpr double one_stream_ceiling = 5e9;
 
 bool is_twice_as_fast(const Trial& fast, const Trial& slow) {
   const bool beyond_measure = std::min(fast.bits_per_second(), slow.bits_per_second()) >= one_stream_ceiling;
@@ -100,29 +97,49 @@ std::string explain(const std::vector<Trial>& trials, const Trials& chosen) {
   return others.empty() ? used : text("{}; not used: {}", used, abbreviate(others, 4));
 }
 
+// Those whose links both fail, when every dead link has such an end. Their neighbours work with their other neighbours.
+Strings hosts_cut_off(const std::vector<Host>& hosts, const Trial& trial) {
+  const auto count = hosts.size();
+  const auto works = [&](std::size_t link) { return trial.links[link % count].works(); };
+  const auto is_cut_off = [&](std::size_t host) { return !works(host + count - 1) && !works(host); };
+  Strings names;
+  for (std::size_t host = 0; host < count; ++host) {
+    // Of two in a row, either may be sound.
+    if (!works(host) && is_cut_off(host) == is_cut_off(host + 1)) return {};
+    if (is_cut_off(host)) names.push_back(hosts[host].name);
+  }
+  return names;
+}
+
 // A network that works for some nodes is meant to work for all. If it would have been the faster, that is a fault.
-Findings find_lost_networks(const std::vector<Host>& hosts, const std::vector<Trial>& trials, const Trial& chosen) {
-  Findings findings;
+void find_lost_networks(const std::vector<Host>& hosts, const std::vector<Trial>& trials, const Trial& chosen,
+                        Choice& choice) {
+  auto& findings = choice.findings;
   for (const auto& trial : trials) {
     Trial working_part{trial.candidate};
     std::ranges::copy_if(trial.links, std::back_inserter(working_part.links), &tcp_ring::Link::works);
     if (trial.works() || working_part.links.empty() || !is_twice_as_fast(working_part, chosen)) continue;
+    const auto cut_off = hosts_cut_off(hosts, trial);
+    for (const auto& host : cut_off) add_once(choice.holding_back, host);
     findings.push_back({"network.faster_network_broken", Severity::warning,
                         text("the job uses {}, because the faster {} fails from {}", chosen.candidate.label(),
                              trial.candidate.label(), describe_dead_links(hosts, trial)),
-                        "check that interface's cable, route and firewall on those nodes"});
+                        text("check that interface's cable, route and firewall on {}",
+                             cut_off.empty() ? "those nodes" : abbreviate(cut_off)),
+                        cut_off.size() == 1 ? cut_off.front() : ""});
   }
   const double speed = chosen.bits_per_second() < one_stream_ceiling
                            ? chosen.bits_per_second()
                            : std::max(chosen.bits_per_second(), chosen.candidate.advertised_bits_per_second());
   for (const auto& [example, missing_on] : find_partial_networks(hosts)) {
     if (example.nic.speed_mbps * 1e6 < 2 * speed) continue;
+    for (const auto& host : missing_on) add_once(choice.holding_back, host);
     findings.push_back({"network.faster_network_missing", Severity::warning,
                         text("the job uses {}, because the faster {} is down or missing on {}",
                              chosen.candidate.label(), example.nic.name, abbreviate(missing_on)),
-                        "bring that interface up there, or attach that network to the pod"});
+                        "bring that interface up there, or attach that network to the pod",
+                        missing_on.size() == 1 ? missing_on.front() : ""});
   }
-  return findings;
 }
 
 // Those that the user's list takes beside the ones that work.
@@ -173,8 +190,10 @@ Finding nothing_works(const std::vector<Host>& hosts, const std::vector<Trial>& 
 std::size_t Trial::working_links() const { return std::ranges::count_if(links, &tcp_ring::Link::works); }
 
 double Trial::bits_per_second() const {
-  return links.empty() ? candidate.advertised_bits_per_second()
-                       : std::ranges::min(collect(links, &tcp_ring::Link::bits_per_second));
+  if (links.empty()) return candidate.advertised_bits_per_second();
+  auto rates = collect(links, &tcp_ring::Link::bits_per_second);
+  std::ranges::sort(rates);
+  return rates[rates.size() < 3 ? 0 : rates.size() / 2];
 }
 
 bool worth_repeating(const std::vector<Trial>& trials) {
@@ -226,7 +245,7 @@ Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials, 
   append(choice.findings, compare_mtus(hosts, primary));
   // With RDMA, these interfaces carry only the set-up, so their speed is no loss.
   if (!carries_payload) return choice;
-  append(choice.findings, find_lost_networks(hosts, trials, primary));
+  find_lost_networks(hosts, trials, primary, choice);
   if (user_chose && is_twice_as_fast(best_of_all, best)) {
     choice.findings.push_back({"network.user_interface_slow", Severity::note,
                                text("{} selects {}, although {}", chooser->facts.interfaces_setting,

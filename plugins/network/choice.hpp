@@ -16,7 +16,8 @@ struct Trial {
 
   [[nodiscard]] std::size_t working_links() const;
   [[nodiscard]] bool works() const { return working_links() == links.size(); }
-  // Of the slowest link, which sets a ring's pace. As advertised when nothing was measured.
+  // Of the middle link, so that one slow host, which the health check names, does not hide a fast network. As
+  // advertised when nothing was measured.
   [[nodiscard]] double bits_per_second() const;
 };
 
@@ -24,6 +25,7 @@ struct Choice {
   std::vector<const Trial*> networks;  // the best first; none when nothing reaches everyone
   std::string why;
   Findings findings;
+  Strings holding_back;  // the hosts that keep the job off a faster network
 };
 
 // Whether a second, more patient round could change the choice.

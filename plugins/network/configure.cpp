@@ -20,8 +20,8 @@ void apply_platform(const Platform& platform, const NetworkPlan& plan, Reply& re
     set_default(reply, name, setting.value, "from " + setting.source);
   }
   const auto why = text("the libraries of {}", platform.title.empty() ? platform.name : platform.title);
-  for (auto directory = platform.library_path.rbegin(); directory != platform.library_path.rend(); ++directory)
-    reply.changes.push_back({ChangeAction::prepend, "LD_LIBRARY_PATH", *directory, why});
+  for (const auto& directory : reversed(platform.library_path))
+    reply.changes.push_back({ChangeAction::prepend, "LD_LIBRARY_PATH", directory, why});
   if (platform.library_path.empty()) return;
   reply.findings.push_back(
       {"network.library_path_extended", Severity::note,

@@ -41,7 +41,7 @@ PluginRound ring_round(const std::vector<Host>& hosts, const std::vector<Candida
         collect(candidates, [&](const Candidate& candidate) { return candidate.attachments[host].address.address; });
     ring.tasks.emplace_back(tcp_ring::RingTask{addresses, connect_seconds, largest_sample, samples});
   }
-  return {{std::move(ring)}, true};
+  return {{std::move(ring)}, true, std::nullopt, "TCP on every interface"};
 }
 
 // Each link as it did in its best round: a busy machine can spoil a measurement, but never improve one.
@@ -140,7 +140,8 @@ class Decision {
       return {.findings = {{"network.ucx_skipped", Severity::skipped,
                             text("the UCX check: not every node has {}", ucx_soname)}}};
     Reply reply;
-    reply.round = PluginRound{{{.nodes = collect(hosts, &Host::node), .task = {{"ucx", true}}}}, true};
+    reply.round =
+        PluginRound{{{.nodes = collect(hosts, &Host::node), .task = {{"ucx", true}}}}, true, std::nullopt, "UCX"};
     return reply;
   }
 
@@ -171,6 +172,9 @@ class Decision {
     reply.findings = choice.findings;
     append(reply.findings, transport.findings);
     append(reply.findings, findings_);
+    const auto is_holding_back = [&](const NodeInfo& node) { return has(choice.holding_back, node.host); };
+    if (std::ranges::count_if(request_.nodes, is_holding_back) <= request_.expendable_nodes)
+      reply.exclude = choice.holding_back;
     const bool v6 = !choice.networks.empty() && choice.networks.front()->candidate.v6;
     reply.plan = NetworkPlan{on_one_machine_, v6, choice.why, transport.link_layer, transport.plan};
     for (std::size_t node = 0; node < request_.nodes.size(); ++node) {

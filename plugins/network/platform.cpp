@@ -207,9 +207,9 @@ class Resolver {
   void apply_profile() {
     platform_.pin_gid = profile_.pin_gid;
     const auto source = text("the {} profile", profile_.name);
-    for (auto set = profile_.variable_sets.rbegin(); set != profile_.variable_sets.rend(); ++set) {
-      if (!set->matches.empty() && !any_holds(set->matches, {tree_, request_.inventory, request_.env})) continue;
-      for (const auto& [name, pattern] : set->env) {
+    for (const auto& set : reversed(profile_.variable_sets)) {
+      if (!set.matches.empty() && !any_holds(set.matches, {tree_, request_.inventory, request_.env})) continue;
+      for (const auto& [name, pattern] : set.env) {
         if (const auto value = fill_in(pattern, roles_)) {
           platform_.variables.emplace(name, UserSetting{*value, source});
         } else if (!users_.contains(name) && platform_.ready) {
@@ -217,7 +217,7 @@ class Resolver {
                 "attach the platform's data networks to the pod or the machine");
         }
       }
-      for (const auto& [name, patterns] : set->files) name_file(name, patterns, source);
+      for (const auto& [name, patterns] : set.files) name_file(name, patterns, source);
     }
   }
 

@@ -216,7 +216,30 @@ PluginRound Rails::round_of(const Links& links, double seconds) const {
                                               seconds, given_number(own, "NCCL_IB_PKEY"),
                                               given_number(own, "NCCL_IB_SL"), given_number(own, "NCCL_IB_TC")}}});
   }
-  return {{std::move(ring)}, true};
+  return {{std::move(ring)}, true, std::nullopt, "RDMA"};
+}
+
+std::string Rails::read_link(std::size_t host, const EndpointPairs& pairs, const VerbsResult& sent,
+                             const VerbsResult& received, RailTrials& trials) const {
+  const auto& receiver = hosts_[next(host)].name;
+  std::string failure;
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    const auto path = text("{} {} to {} {}", hosts_[host].name, endpoints_[host][pairs[i].first].label(), receiver,
+                           endpoints_[next(host)][pairs[i].second].label());
+    const auto arrival = received.incoming.at(i);
+    if (arrival == Arrival::damaged) {
+      trials.damage.push_back({"network.wrong_values", Severity::error,
+                               text("an RDMA write from {} arrived damaged", path), damage_cure, receiver});
+    }
+    if (arrival != Arrival::none) {
+      trials.working[host].push_back(pairs[i]);
+      continue;
+    }
+    trials.all_worked = false;
+    if (failure.empty())
+      failure = text("{}: {}", path, sent.outgoing.at(i).empty() ? "nothing arrived" : sent.outgoing[i]);
+  }
+  return failure;
 }
 
 RailTrials Rails::read(const std::vector<PluginRound>& rounds) const {
@@ -226,31 +249,16 @@ RailTrials Rails::read(const std::vector<PluginRound>& rounds) const {
   for (const auto& round : rounds) {
     const auto results = isolated_results(round);
     for (std::size_t host = 0; host < hosts_.size(); ++host) {
-      const auto& sender = hosts_[host].name;
-      const auto& receiver = hosts_[next(host)].name;
-      if (!results[host].problem.empty()) add_once(trials.problems, text("on {}, {}", sender, results[host].problem));
+      if (!results[host].problem.empty())
+        add_once(trials.problems, text("on {}, {}", hosts_[host].name, results[host].problem));
       if (results[host].result.is_null() || results[next(host)].result.is_null()) {
         trials.complete = trials.all_worked = false;
         continue;
       }
-      const auto pairs = round.groups.front().tasks[host].at("verbs").get<VerbsTask>().outgoing;
-      const auto said = results[host].result.get<VerbsResult>().outgoing;
-      const auto arrivals = results[next(host)].result.get<VerbsResult>().incoming;
-      for (std::size_t i = 0; i < pairs.size(); ++i) {
-        const auto path = [&] {
-          return text("{} {} to {} {}", sender, endpoints_[host][pairs[i].first].label(), receiver,
-                      endpoints_[next(host)][pairs[i].second].label());
-        };
-        if (arrivals.at(i) != Arrival::none) trials.working[host].push_back(pairs[i]);
-        if (arrivals[i] == Arrival::damaged) {
-          trials.damage.push_back({"network.wrong_values", Severity::error,
-                                   text("an RDMA write from {} arrived damaged", path()), damage_cure, receiver});
-        }
-        if (arrivals[i] != Arrival::none) continue;
-        trials.all_worked = false;
-        if (first_failure[host].empty())
-          first_failure[host] = text("{}: {}", path(), said.at(i).empty() ? "nothing arrived" : said[i]);
-      }
+      const auto failure =
+          read_link(host, round.groups.front().tasks[host].at("verbs").get<VerbsTask>().outgoing,
+                    results[host].result.get<VerbsResult>(), results[next(host)].result.get<VerbsResult>(), trials);
+      if (first_failure[host].empty()) first_failure[host] = failure;
     }
   }
   for (std::size_t host = 0; host < hosts_.size(); ++host) {

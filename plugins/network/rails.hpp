@@ -63,6 +63,9 @@ class Rails {
   [[nodiscard]] double least_bandwidth(const Alive& alive) const;
   [[nodiscard]] RailChoice choice_of(const Alive& alive) const;
   [[nodiscard]] PluginRound round_of(const Links& links, double seconds) const;
+  // Returns its first failure, if any.
+  std::string read_link(std::size_t host, const EndpointPairs& pairs, const VerbsResult& sent,
+                        const VerbsResult& received, RailTrials& trials) const;
 
   const std::vector<Host>& hosts_;
   std::vector<std::vector<Endpoint>> endpoints_;

@@ -257,9 +257,4 @@ std::vector<Link> run(const RingTask& task, const Exchange& exchange, Instant de
   return links;
 }
 
-std::string describe_rate(double bits_per_second) {
-  return bits_per_second < 1e9 ? text("{:.0f} Mb/s", bits_per_second / 1e6)
-                               : text("{:.1f} Gb/s", bits_per_second / 1e9);
-}
-
 }  // namespace gpulaunch::tcp_ring

@@ -34,7 +34,7 @@ GPULAUNCH_JSON(Link, target, source, error, bytes, wrong_words, bits_per_second)
 // Empty when a node of the group did not take part.
 std::vector<Link> run(const RingTask& task, const Exchange& exchange, Instant deadline);
 
-// "940 Mb/s", "12.5 Gb/s"
-std::string describe_rate(double bits_per_second);
+// Above this, one TCP stream measures the processor and not the link.
+inline constexpr double one_stream_ceiling = 5e9;
 
 }  // namespace gpulaunch::tcp_ring

@@ -6,6 +6,14 @@ from pathlib import Path
 
 from harness import STANDINS
 
+SMALL = """
+[plugin.health]
+megabytes = 0.25
+full_megabytes = 0.25
+memory_megabytes = 0.25
+matrix_size = 16
+"""
+
 
 def python_with_torch(directory, version="2.11.0+cu130", cuda="13.0"):
     """Returns the interpreter and its site-packages."""
@@ -28,6 +36,14 @@ def give_gpus(sandbox, count):
         "LD_LIBRARY_PATH": STANDINS / "driver",
         "STANDIN_GPUS": count,
         "STANDIN_DIRECTORY": sandbox.directory,
-        "GPULAUNCH_CONFIG": sandbox.write("small.toml", "[plugin.health]\nmegabytes = 0.25\n"),
+        "GPULAUNCH_CONFIG": sandbox.write("small.toml", SMALL),
     }
     return packages
+
+
+def tampering_driver(sandbox, real):
+    """The environment that puts the tampering libcuda in front of `real`."""
+    links = sandbox.directory / "real-driver"
+    links.mkdir()
+    (links / "libreal_cuda.so").symlink_to(real)
+    return {"LD_LIBRARY_PATH": f"{STANDINS / 'tampering'}:{links}:{sandbox.env['LD_LIBRARY_PATH']}"}

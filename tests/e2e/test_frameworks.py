@@ -4,7 +4,7 @@ import pytest
 
 from harness import BUILD, ROOT, TRAIN
 
-pytestmark = pytest.mark.slow_install
+pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples" / "frameworks"
 

@@ -10,10 +10,12 @@ import torch
 
 from harness import STANDINS, TRAIN, details, finding_ids, message
 from hosts import JOB
+from machines import tampering_driver
 
 pytestmark = pytest.mark.gpu
 
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+SECOND_NODE = {"STANDIN_ONLY_IF": "NCCL_HOSTID", "STANDIN_ENDS_WITH": "1"}
 ON_GPU = "with 3 workers on cuda over nccl"
 
 
@@ -30,8 +32,12 @@ def first_on_library_path(box, directory):
     return {"LD_LIBRARY_PATH": ":".join(filter(None, [str(directory), box.env["LD_LIBRARY_PATH"]]))}
 
 
+def as_torch_loads(library):
+    return next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if library in line)
+
+
 def nccl_that_torch_loads():
-    return next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libnccl.so" in line)
+    return as_torch_loads("libnccl.so")
 
 
 def test_three_ranks_pass_the_nccl_check_and_train_over_nccl(box):
@@ -82,6 +88,42 @@ def test_one_flipped_bit_in_the_result_fails_the_check(box, rank, element):
     assert box.exists("ran") != planted
     blamed = re.findall(r"gave rank (\d+) .* 1 of 8388608 elements wrong; element (\d+)", job.err)
     assert blamed == ([(str(rank), str(element))] if planted else [])
+
+
+def test_a_healthy_card_has_no_finding_in_twenty_runs(box):
+    for _ in range(20):
+        assert box.run("doctor", "--json", "--strict").json["findings"] == []
+        box.launches.clear()
+
+
+@pytest.mark.parametrize("old_driver", [0, 1])
+@pytest.mark.parametrize(("kernel", "finding"), [("fill_memory", "bad_memory"), ("multiply", "bad_arithmetic")])
+def test_a_flipped_bit_in_memory_or_in_a_product_names_its_rank(box, kernel, finding, old_driver):
+    env = tampering_driver(box, as_torch_loads("libcuda.so")) | SECOND_NODE
+    env |= {"STANDIN_CORRUPT_ELEMENT": 700_001, "STANDIN_OLD_DRIVER": old_driver}
+    assert box.run("doctor", "--json", "--nodes=3", env=env).json["findings"] == []
+    env["STANDIN_TAMPER_AFTER"] = kernel
+    (found,) = box.run("doctor", "--json", "--nodes=3", env=env, status=69).json["findings"]
+    assert found["id"] == f"health.{finding}"
+    assert re.search(r"rank 1 \(.* 1 of \d+ elements wrong; element 700001 ", found["message"])
+
+
+def test_a_probe_that_freezes_inside_a_collective_is_named(box):
+    env = SECOND_NODE | {
+        "LD_PRELOAD": STANDINS / "corrupting" / "libnccl.so.2",
+        "STANDIN_REAL_NCCL": nccl_that_torch_loads(),
+        "STANDIN_FREEZES": 1,
+    }
+    (found,) = box.run("doctor", "--json", "--nodes=3", "--check-timeout=8", env=env, status=69).json["findings"]
+    assert (found["id"], found["node"][-2:]) == ("health.collective_hung", "#1")
+    assert re.search(r"within 8 s: rank 1 .* froze in the collective", found["message"])
+
+
+def test_the_full_check_sweeps_real_collectives(box):
+    report = box.run("doctor", "--json", "--nodes=3", "--check=full", "--strict").json
+    assert report["findings"] == []
+    assert len(details(report, "health")["sweep"]) == 15
+    assert all(gpu["teraflops"] > 0 for gpu in details(report, "health")["gpus"])
 
 
 def test_a_stale_compat_directory_is_repaired(box):

@@ -1,6 +1,8 @@
 """The network plugin and the TCP check, on test hosts."""
 
+import os
 import re
+import sys
 
 import pytest
 
@@ -111,7 +113,8 @@ def test_a_dead_link_on_the_only_network_stops_every_node_before_the_entrypoint(
         ]
 
     for node in launch():
-        assert "error on b: cannot send to c at 10.1.0.3: connection timed out" in node.ends_with(69).err
+        assert "error on c: this node fails with b, a, which work with others" in node.ends_with(69).err
+        assert "b cannot send to c at 10.1.0.3: connection timed out" in node.err
         assert "--ignore health.link_dead" in node.err
     assert not box.exists("ran")
     for node in launch("--check=off"):
@@ -174,6 +177,7 @@ def test_an_mtu_that_differs_is_named(box, lab):
 
 def test_the_full_check_sends_data_through_the_real_ucx_on_the_chosen_network(box, lab):
     pods = lab.case_a()
+    box.env["PYTHON_EXEC"] = os.path.realpath(sys.executable)
     for report in doctor(box, pods, "--check=full", "--strict"):
         assert [c["details"]["lanes"] for c in report["checks"] if "UCX" in c["summary"]] == [["tcp/net1"]]
     for report in doctor(box, pods, "--check=full", env={"UCX_TLS": "rc"}):

@@ -4,7 +4,7 @@ import pytest
 
 from harness import STANDINS, alarms, finding_ids, message, variables
 from hosts import doctor
-from machines import give_gpus
+from machines import SMALL, give_gpus
 from trees import Tree, usual_gids
 
 WITHOUT_IPC_LOCK = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
@@ -48,9 +48,7 @@ def fabric(box, lab, *layouts, env=None):
     box.env |= {
         "LD_LIBRARY_PATH": path,
         "STANDIN_DIRECTORY": box.directory,
-        "GPULAUNCH_CONFIG": box.write(
-            "f.toml", "[plugin.network]\nconnect_timeout = 0.6\n[plugin.health]\nmegabytes = 0.25"
-        ),
+        "GPULAUNCH_CONFIG": box.write("f.toml", "[plugin.network]\nconnect_timeout = 0.6" + SMALL),
         # The real UCX cannot use the stand-in.
         "UCX_TLS": "tcp",
         "UCX_MODULES": "^ib,rdmacm",

@@ -9,7 +9,7 @@ from harness import ROOT, STANDINS, alarms, details, message
 from stacks import cudnn
 
 STACKS = ROOT / "build" / "stacks"
-slow = pytest.mark.slow_install
+slow = pytest.mark.slow
 MAPPED = "print(*{line.split()[-1] for line in open('/proc/self/maps')})"
 
 

@@ -7,7 +7,7 @@ import pytest
 from guests import run_in_guests
 from harness import finding_ids, message, variables
 
-pytestmark = pytest.mark.slow_install
+pytestmark = pytest.mark.slow
 
 # rxe lists a macvlan's GIDs and carries no traffic for them, while ping and TCP work. UCX needs its check of the
 # destination GID turned off on rxe; with it on, UCX times out and aborts.

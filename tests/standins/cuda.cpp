@@ -1,14 +1,17 @@
 // A libcuda for machines without a GPU, and for faults that a healthy one cannot show. Device memory is host memory,
-// and the two kernels run on the processor.
+// and the kernels run on the processor.
 
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
+#include <map>
 #include <sstream>
 #include <vector>
 
@@ -21,8 +24,11 @@
 
 namespace {
 
+using gpulaunch::kernels::Filling;
 using gpulaunch::kernels::Pattern;
+using gpulaunch::kernels::Product;
 using gpulaunch::kernels::Tally;
+using gpulaunch::kernels::Word;
 
 // A file of the variable's name beside this copy of the library comes first, so that copies can differ.
 int own_number(const char* name, int otherwise) {
@@ -48,21 +54,53 @@ Type argument(void** arguments, int index) {
   return *static_cast<Type*>(arguments[index]);
 }
 
-void fill_contribution(void** arguments) {
-  const auto pattern = argument<Pattern>(arguments, 3);
-  for (std::uint32_t i = 0; i < 4 * argument<std::uint32_t>(arguments, 2); ++i) {
-    argument<std::uint32_t*>(arguments, 0)[i] = pattern.contribution(i);
-    argument<std::uint32_t*>(arguments, 1)[i] = ~pattern.sum(i);
-  }
-}
-
-void check_sums(void** arguments) {
+template <class Expectation, class Value>
+void compare(void** arguments, Value value_at) {
   auto& tally = *argument<Tally*>(arguments, 3);
-  for (std::uint32_t i = 0; i < 4 * argument<std::uint32_t>(arguments, 1); ++i, ++tally.checked) {
-    if (argument<std::uint32_t*>(arguments, 0)[i] == argument<Pattern>(arguments, 2).sum(i)) continue;
+  for (Word i = 0; i < 4 * argument<Word>(arguments, 1); ++i, ++tally.checked) {
+    if (argument<Word*>(arguments, 0)[i] == value_at(argument<Expectation>(arguments, 2), i)) continue;
     ++tally.wrong;
     tally.first_wrong = std::min(tally.first_wrong, i);
   }
+}
+
+Word product_at(Product product, Word index) { return std::bit_cast<Word>(static_cast<float>(product.at(index))); }
+
+void fill_contribution(void** arguments) {
+  const auto pattern = argument<Pattern>(arguments, 3);
+  for (Word i = 0; i < 4 * argument<Word>(arguments, 2); ++i) {
+    argument<Word*>(arguments, 0)[i] = pattern.contribution(i);
+    argument<Word*>(arguments, 1)[i] = ~pattern.sum(i);
+  }
+}
+
+void fill_memory(void** arguments) {
+  for (Word i = 0; i < 4 * argument<Word>(arguments, 1); ++i)
+    argument<Word*>(arguments, 0)[i] = argument<Filling>(arguments, 2).at(i);
+}
+
+void multiply(void** arguments) {
+  const auto product = argument<Product>(arguments, 2);
+  for (Word i = 0; i < product.size * product.size; ++i) argument<Word*>(arguments, 0)[i] = product_at(product, i);
+}
+
+using Kernel = void (*)(void**);
+
+Kernel kernel_named(const std::string& name) {
+  const std::map<std::string, Kernel> kernels{
+      {"fill_contribution", fill_contribution},
+      {"fill_memory", fill_memory},
+      {"fill_factors", [](void** /*arguments*/) {}},
+      {"multiply", multiply},
+      {"check_sums", [](void** arguments) { compare<Pattern>(arguments, std::mem_fn(&Pattern::sum)); }},
+      {"check_memory", [](void** arguments) { compare<Filling>(arguments, std::mem_fn(&Filling::at)); }},
+      {"check_product", [](void** arguments) { compare<Product>(arguments, product_at); }}};
+  return kernels.at(name);
+}
+
+int& current_device() {
+  static int device = 0;
+  return device;
 }
 
 template <class Type>
@@ -103,6 +141,7 @@ CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice device) {
   return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* /*context*/, CUdevice device) {
+  current_device() = device;
   return static_cast<CUresult>(device == number("STANDIN_BAD_GPU", -1) ? number("STANDIN_CONTEXT_ERROR", 0) : 0);
 }
 CUresult cuCtxSetCurrent(CUcontext /*context*/) { return CUDA_SUCCESS; }
@@ -116,13 +155,12 @@ CUresult cuModuleLoadData(CUmodule* /*module*/, const void* /*image*/) {
   return static_cast<CUresult>(number("STANDIN_MODULE_ERROR", 0));
 }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
-  return answer(function,
-                reinterpret_cast<CUfunction>(std::strcmp(name, "check_sums") == 0 ? check_sums : fill_contribution));
+  return answer(function, reinterpret_cast<CUfunction>(kernel_named(name)));
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned /*x*/, unsigned /*y*/, unsigned /*z*/, unsigned /*block_x*/,
                         unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared*/, CUstream /*stream*/,
                         void** arguments, void** /*extra*/) {
-  reinterpret_cast<void (*)(void**)>(function)(arguments);
+  reinterpret_cast<Kernel>(function)(arguments);
   return CUDA_SUCCESS;
 }
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
@@ -133,5 +171,19 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t bytes) {
 }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t bytes) {
   return copy(to, reinterpret_cast<void*>(from), bytes);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream /*stream*/) {
+  return copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
+}
+CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
+  return answer(memory, std::calloc(bytes, 1));
+}
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) { return answer(free, *total = 1U << 20U); }
+CUresult cuEventCreate(CUevent* /*event*/, unsigned /*flags*/) { return CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent /*event*/, CUstream /*stream*/) { return CUDA_SUCCESS; }
+// Not the processor's time, which says who else was running.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent /*start*/, CUevent /*end*/) {
+  return answer(milliseconds, current_device() == number("STANDIN_SLOW_GPU", -1) ? 0.002F : 0.001F);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr)

@@ -2,9 +2,13 @@
 
 #include <nccl.h>
 
+#include <csignal>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <functional>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "tests/standins/script.hpp"
@@ -13,13 +17,36 @@ struct ncclComm {
   std::string stem;
   int rank;
   int ranks;
-  int calls = 0;
+  std::map<int, int> sent;
+  std::map<int, int> received;
+
+  [[nodiscard]] std::string file_of(int from, int to, int message) const {
+    return stem + "." + std::to_string(from) + "." + std::to_string(to) + "." + std::to_string(message);
+  }
+
+  void send(const void* words, std::size_t count, int to) {
+    const auto file = file_of(rank, to, sent[to]++);
+    std::ofstream(file + ".partial").write(static_cast<const char*>(words), static_cast<std::streamsize>(4 * count));
+    std::filesystem::rename(file + ".partial", file);
+  }
+
+  void receive(void* words, std::size_t count, int from) {
+    const auto file = file_of(from, rank, received[from]++);
+    while (!std::filesystem::exists(file)) ::usleep(1000);
+    std::ifstream(file).read(static_cast<char*>(words), static_cast<std::streamsize>(4 * count));
+    std::filesystem::remove(file);
+  }
 };
 
 namespace {
 
 void log_line(const std::string& line) {
   std::ofstream(setting("NCCL_DEBUG_FILE"), std::ios::app) << "host:1:1 [0] " << line << '\n';
+}
+
+std::vector<std::function<void()>>& awaited() {
+  static std::vector<std::function<void()>> receives;
+  return receives;
 }
 
 }  // namespace
@@ -38,7 +65,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int ranks, ncclUniqueId id, int rank) {
-  if (rank == number("STANDIN_FAILING_RANK", -1)) {
+  if (rank == number("STANDIN_FAILING_RANK", -1) ||
+      (ranks >= number("STANDIN_FAILS_FROM_SIZE", ranks + 1) && is_chosen())) {
     log_line("init.cc:1 NCCL WARN a planted fault");
     return ncclSystemError;
   }
@@ -55,22 +83,43 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*communicator*/, ncclResult_t* st
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t /*type*/,
                            ncclRedOp_t /*operation*/, ncclComm_t communicator, cudaStream_t /*stream*/) {
-  const auto file_of = [&, call = communicator->calls++](int rank) {
-    return communicator->stem + "." + std::to_string(call) + "." + std::to_string(rank);
-  };
-  const auto bytes = static_cast<std::streamsize>(count * sizeof(std::uint32_t));
-  const auto own = file_of(communicator->rank);
-  std::ofstream(own + ".partial").write(static_cast<const char*>(input), bytes);
-  std::filesystem::rename(own + ".partial", own);
-
+  if (number("STANDIN_FREEZES", 0) != 0 && is_chosen()) ::raise(SIGSTOP);
   auto* sums = static_cast<std::uint32_t*>(output);
   std::vector<std::uint32_t> part(count);
+  for (int rank = 0; rank < communicator->ranks; ++rank) communicator->send(input, count, rank);
   for (int rank = 0; rank < communicator->ranks; ++rank) {
-    while (!std::filesystem::exists(file_of(rank))) ::usleep(1000);
-    std::ifstream(file_of(rank)).read(reinterpret_cast<char*>(part.data()), bytes);
+    communicator->receive(part.data(), count, rank);
     for (std::size_t i = 0; i < count; ++i) sums[i] = (rank == 0 ? 0 : sums[i]) + part[i];
   }
   if (communicator->rank == number("STANDIN_CORRUPT_RANK", -1)) sums[count - 1] ^= 1U;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t /*type*/,
+                           ncclComm_t communicator, cudaStream_t /*stream*/) {
+  auto* parts = static_cast<std::uint32_t*>(output);
+  for (int rank = 0; rank < communicator->ranks; ++rank) communicator->send(input, count, rank);
+  for (int rank = 0; rank < communicator->ranks; ++rank) communicator->receive(parts + rank * count, count, rank);
+  if (communicator->rank == number("STANDIN_CORRUPT_GATHER", -1)) parts[0] ^= 1U;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t /*type*/, int peer, ncclComm_t communicator,
+                      cudaStream_t /*stream*/) {
+  communicator->send(input, count, peer);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t /*type*/, int peer, ncclComm_t communicator,
+                      cudaStream_t /*stream*/) {
+  awaited().emplace_back([=] { communicator->receive(output, count, peer); });
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() { return ncclSuccess; }
+
+ncclResult_t ncclGroupEnd() {
+  for (const auto& receive : std::exchange(awaited(), {})) receive();
   return ncclSuccess;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

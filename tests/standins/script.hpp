@@ -15,6 +15,10 @@ inline int number(const char* name, int otherwise) {
   return setting(name).empty() ? otherwise : std::stoi(setting(name));
 }
 
+// Picks one node for a fault, whatever its rank in a test: STANDIN_ONLY_IF names a variable, and STANDIN_ENDS_WITH
+// how its value must end.
+inline bool is_chosen() { return setting(setting("STANDIN_ONLY_IF").c_str()).ends_with(setting("STANDIN_ENDS_WITH")); }
+
 // NVML makes this file when its fabric has finished starting.
 inline std::string fabric_mark() { return setting("STANDIN_DIRECTORY") + "/fabric-is-up"; }
 inline bool fabric_is_up() { return ::access(fabric_mark().c_str(), F_OK) == 0; }

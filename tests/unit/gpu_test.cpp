@@ -1,7 +1,6 @@
 #include <doctest/doctest.h>
 
 #include <random>
-#include <set>
 
 #include "kernels/fatbin.hpp"
 #include "kernels/pattern.hpp"
@@ -10,7 +9,6 @@
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/pci.hpp"
 #include "plugins/cuda_compat/version.hpp"
-#include "plugins/health/checks.hpp"
 #include "plugins/health/transport.hpp"
 #include "plugins/libraries/elf.hpp"
 #include "plugins/libraries/fatbin.hpp"
@@ -24,22 +22,6 @@ TEST_CASE("the expected sum is the sum of the contributions, at any size") {
     for (std::uint32_t rank = 0; rank < ranks; ++rank) total += kernels::Pattern{rank, ranks, 2}.contribution(12345);
     CHECK(total == kernels::Pattern{0, ranks, 2}.sum(12345));
     CHECK(total != kernels::Pattern{0, ranks, 3}.sum(12345));
-  }
-}
-
-TEST_CASE("pair rounds cover every link of the ring, with no node in two pairs at once") {
-  for (int size = 3; size < 12; ++size) {
-    std::set<int> senders;
-    for (const auto& round : health::ring_pairs(size)) {
-      std::set<int> busy;
-      for (const auto& pair : round) {
-        CHECK(pair.back() == (pair.front() + 1) % size);
-        senders.insert(pair.front());
-        busy.insert(pair.begin(), pair.end());
-      }
-      CHECK(busy.size() == 2 * round.size());
-    }
-    CHECK(std::ssize(senders) == size);
   }
 }
 

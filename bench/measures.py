@@ -1,0 +1,53 @@
+"""What every benchmark shares: alternating runs, and figures held against their targets."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BINARY = str(ROOT / "build" / "gpulaunch")
+
+
+@dataclass
+class Sample:
+    name: str
+    values: list[float]
+    unit: str = "s"
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.median:.4g} {self.unit} ({min(self.values):.4g} to {max(self.values):.4g})"
+
+
+def alternate(runs: int, contenders: Mapping[str, Callable[[], float]], unit: str = "s") -> list[Sample]:
+    """In turn, so that all meet the same machine. A first turn warms the page cache, and does not count."""
+    turns = [[measure() for measure in contenders.values()] for _ in range(runs + 1)][1:]
+    return [Sample(name, [turn[place] for turn in turns], unit) for place, name in enumerate(contenders)]
+
+
+def seconds(command: Sequence[str], env: Mapping[str, str]) -> float:
+    started = time.perf_counter()
+    subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+class Scoreboard:
+    def __init__(self) -> None:
+        self.missed = 0
+
+    def hold(self, what: str, figure: float, at_most: float | None = None, at_least: float | None = None) -> None:
+        met = (at_most is None or figure <= at_most) and (at_least is None or figure >= at_least)
+        limits = [f"{words} {limit:.3g}" for words, limit in [("at least", at_least), ("at most", at_most)] if limit]
+        verdict = f"; target {' and '.join(limits)}: {'met' if met else 'MISSED'}" if limits else ""
+        print(f"  {what} {figure:.3g}{verdict}", flush=True)
+        self.missed += not met
+
+    def compare(self, title: str, ours: Sample, theirs: Sample, **limits: float) -> None:
+        print(f"{title}: {ours}; {theirs}")
+        self.hold("ratio", ours.median / theirs.median, **limits)

@@ -1,0 +1,112 @@
+#include "launcher/report/html_report.hpp"
+
+#include "launcher/base/ranges.hpp"
+#include "launcher/report/pictures.hpp"
+#include "launcher/report/text_report.hpp"
+
+namespace gpulaunch {
+namespace {
+
+constexpr std::string_view page_head = R"(<!DOCTYPE html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>gpulaunch doctor</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1220px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; vertical-align: top; padding: .35em .8em .35em 0; border-bottom: 1px solid #d8dee4 }
+td { overflow-wrap: break-word } td:last-child { overflow-wrap: anywhere }
+svg { max-width: 100%; height: auto; font-size: 12px }
+.error, .failed { color: #d1242f; font-weight: bold } .warning { color: #9a6700; font-weight: bold } .ok { color: #1a7f37 }
+</style>
+)";
+
+std::string html_table(const Rows& rows) {
+  if (rows.size() < 2) return "";
+  std::string markup = "<table>\n";
+  for (const auto& row : rows) {
+    markup += "<tr>";
+    for (const auto& cell : row) {
+      const bool is_status = has(Strings{"error", "failed", "warning", "ok"}, cell);
+      markup += text("<{0}{1}>{2}</{0}>", &row == rows.data() ? "th" : "td",
+                     is_status ? text(" class=\"{}\"", cell) : "", escape_html(cell));
+    }
+    markup += "</tr>\n";
+  }
+  return markup + "</table>\n";
+}
+
+std::string titled(const std::string& title, const std::string& markup, const std::string& explanation = "") {
+  if (markup.empty()) return "";
+  return text("<h2>{}</h2>\n{}{}\n", escape_html(title), explanation.empty() ? "" : "<p>" + explanation + "</p>\n",
+              markup);
+}
+
+Rows finding_rows(const Findings& findings) {
+  Rows rows{{"Severity", "Node", "Id", "What, and the cure"}};
+  for (const auto& [finding, nodes] : merge_by_node(findings)) {
+    rows.push_back({finding->ignored ? "ignored" : std::string(name_of(finding->severity)),
+                    nodes.empty() ? "the job" : abbreviate(nodes, 4), finding->id,
+                    finding->fix.empty() ? finding->message : text("{}. Fix: {}", finding->message, finding->fix)});
+  }
+  return rows;
+}
+
+// Any plugin's details may have these fields, so nothing in them is trusted.
+std::string measured_links(const Json& details) {
+  if (!details.is_object() || !details.contains("hosts") || !details.contains("links") || !details["hosts"].is_array())
+    return "";
+  const auto hosts =
+      collect(details["hosts"], [](const Json& name) { return name.is_string() ? name.get<std::string>() : ""; });
+  std::vector<MeasuredLink> links;
+  for (const auto& link : details["links"]) {
+    const auto is_host = [&](const Json& place) {
+      return place.is_number_integer() && place >= 0 && place < hosts.size();
+    };
+    if (link.is_array() && link.size() == 3 && is_host(link[0]) && is_host(link[1]) && link[2].is_number() &&
+        link[2] >= 0)
+      links.push_back({link[0], link[1], link[2]});
+  }
+  const auto picture = heat_map(hosts, links);
+  std::ranges::stable_sort(links, {}, &MeasuredLink::bits_per_second);
+  Rows slowest{{"The slowest pairs", "", "Rate"}};
+  for (std::size_t place = 0; place < std::min<std::size_t>(links.size(), 10); ++place) {
+    const auto& [from, to, rate] = links[place];
+    slowest.push_back({hosts[from], hosts[to], rate == 0 ? "failed" : describe_rate(rate)});
+  }
+  return picture + html_table(slowest);
+}
+
+Rows sweep_rows(const Json& details) {
+  Rows rows{{"Collective", "Bytes", "Bus bandwidth, GB/s"}};
+  for (const auto& point : details.is_object() ? details.value("sweep", Json::array()) : Json::array())
+    rows.push_back({point.value("operation", ""), point.value("bytes", Json()).dump(),
+                    text("{:.3g}", point.value("bus_gigabytes_per_second", 0.0))});
+  return rows;
+}
+
+}  // namespace
+
+std::string html_report(const LaunchOutcome& outcome) {
+  std::string page(page_head);
+  page += text("<h1>{}</h1>\n", escape_html(doctor_verdict(outcome)));
+  for (const auto& line : describe_ending(outcome.ending.value_or(message::End())))
+    page += text("<p>{}</p>\n", escape_html(line));
+  page += titled("Findings", html_table(finding_rows(outcome.findings)));
+  page += titled("Checks", html_table(check_rows(outcome)));
+  for (const auto& check : outcome.summaries) {
+    page +=
+        titled("Bandwidth between hosts", measured_links(check.details),
+               "Point at a cell for its pair. Grey pairs were not measured; <code>--check full</code> measures more.");
+    if (check.plugin == "health") page += titled("Collectives", html_table(sweep_rows(check.details)));
+  }
+  page += titled("GPUs and NICs of " + outcome.host, topology_picture(outcome.inventory),
+                 "A line leads from each GPU to its nearest NICs. It is solid under one PCI switch or several, where "
+                 "GPUDirect RDMA works.");
+  Rows variables{{"Variable", "Value", "Why"}};
+  for (const auto& [name, entry] : outcome.variables)
+    variables.push_back({name, entry.value.value_or("unset"), entry.why});
+  return page + titled("Variables on " + outcome.host, html_table(variables)) + "</html>\n";
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,304 @@
+#include <cmath>
+#include <set>
+
+#include "launcher/base/ranges.hpp"
+#include "plugins/health/collective.hpp"
+#include "plugins/health/gpu_figures.hpp"
+#include "plugins/health/transport.hpp"
+#include "plugins/libraries/nccl.hpp"
+#include "plugins/network/symptoms.hpp"
+
+namespace gpulaunch::health {
+namespace {
+
+using kernels::RankStatus;
+
+constexpr int quick_passes = 2;
+constexpr int full_passes = 20;
+constexpr double share_of_free_memory = 0.9;
+
+std::size_t bytes_of(const Request& request, const char* megabytes) {
+  constexpr std::size_t kernel_stride = 16;
+  const auto bytes = static_cast<std::size_t>(request.settings.at(megabytes).get<double>() * (1U << 20U));
+  return std::max(bytes - bytes % kernel_stride, kernel_stride);
+}
+
+std::vector<kernels::LocalTask> local_tasks(const Request& request) {
+  const auto gpus = collect(request.nodes, [](const NodeInfo& node) { return facts_of(node).gpus; });
+  std::map<std::string, int> users;
+  for (const auto& own : gpus) {
+    for (const auto& gpu : own) ++users[gpu];
+  }
+  return collect(gpus, [&](const Strings& own) {
+    kernels::LocalTask task{bytes_of(request, "memory_megabytes"),
+                            std::max(request.settings.at("matrix_size").get<unsigned>() / 16, 1U) * 16};
+    if (request.job.check != CheckLevel::full || own.empty()) return task;
+    task.share_of_free_memory = share_of_free_memory / users[own.front()];
+    task.burn_seconds = request.settings.at("burn_seconds").get<double>();
+    return task;
+  });
+}
+
+// 0 where hosts are too few to compare, or do not have equal runs of ranks.
+int ranks_on_each_host(const std::vector<NodeInfo>& nodes) {
+  const auto hosts = hosts_of(nodes);
+  std::set<std::size_t> counts;
+  for (const auto& host : hosts) {
+    std::size_t ranks = 0;
+    for (const int node : host) ranks += facts_of(nodes[node]).gpus.size();
+    counts.insert(host.back() - host.front() + 1 == std::ssize(host) ? ranks : 0);
+  }
+  // Nodes on one machine have no network between them to compare.
+  const bool is_local = nodes.front().host.ends_with("#0") || nodes.front().host == nodes.back().host;
+  return hosts.size() >= 3 && counts.size() == 1 && !is_local ? static_cast<int>(*counts.begin()) : 0;
+}
+
+struct CollectiveReport {
+  std::vector<RankReport> ranks;
+  NcclChoices choices;
+  std::vector<NodeChoices> by_node;
+};
+
+CollectiveReport gather(const Request& request, const TaskGroup& group) {
+  CollectiveReport report;
+  for (std::size_t i = 0; i < group.nodes.size(); ++i) {
+    const auto& node = request.nodes[group.nodes[i]];
+    const auto& answer = group.results[i];
+    const auto facts = facts_of(node);
+    if (answer.outcome != Outcome::ok) {
+      const auto status = answer.outcome == Outcome::timed_out ? RankStatus::timed_out : RankStatus::abandoned;
+      report.ranks.push_back({&node,
+                              facts.gpus.front(),
+                              facts.models.front(),
+                              {status, group.tasks[i].at("first").value("rank", 0), "waiting for the other nodes"}});
+      continue;
+    }
+    const auto result = answer.result.get<CollectiveResult>();
+    for (std::size_t gpu = 0; gpu < result.ranks.size(); ++gpu)
+      report.ranks.push_back(
+          {&node, facts.gpus.at(gpu), facts.models.at(gpu), result.ranks[gpu], result.choices.first_warning});
+    report.by_node.push_back({node.host, result.choices});
+    if (report.choices.network.empty()) report.choices = result.choices;
+    for (const auto& transport : result.choices.transports) add_once(report.choices.transports, transport);
+  }
+  return report;
+}
+
+// The rank that arrives last waits for nobody, so its time is the collective's own.
+template <class Seconds>
+double least_of(const CollectiveReport& report, Seconds seconds_of) {
+  return std::ranges::min(collect(report.ranks, [&](const RankReport& rank) { return seconds_of(rank.result); }));
+}
+
+Json sweep_details(const CollectiveReport& report) {
+  auto details = Json::array();
+  auto points = report.ranks.front().result.sweep;
+  for (std::size_t place = 0; place < points.size(); ++place) {
+    auto& point = points[place];
+    point.seconds = least_of(report, [&](const auto& result) { return result.sweep.at(place).seconds; });
+    details.emplace_back(point)["bus_gigabytes_per_second"] =
+        kernels::bus_bandwidth(point, static_cast<int>(report.ranks.size()));
+  }
+  return details;
+}
+
+void summarise(const Request& request, const CollectiveReport& report, const kernels::RankTask& task, Trial& trial) {
+  const double seconds = least_of(report, [](const auto& result) { return result.seconds; });
+  const double bus_bandwidth = kernels::bus_bandwidth({"all_reduce", task.bytes, seconds}, task.ranks);
+  const bool checked =
+      std::ranges::all_of(report.ranks, [](const RankReport& rank) { return rank.result.unchecked.empty(); });
+  const auto version =
+      libraries::nccl_release_text(libraries::nccl_release_of_code(report.ranks.front().result.nccl_version));
+  const auto& choices = report.choices;
+  const auto transports = collect(choices.transports, [&](const std::string& name) {
+    return name == "NET/Socket" ? text("{} on {}", name, join(choices.socket_interfaces, ",")) : name;
+  });
+  trial.bits_per_second = 8e9 * bus_bandwidth;
+  trial.summary = text("NCCL {} all-reduce on {}, {}", version, counted(task.ranks, "rank"),
+                       checked ? "every element right" : "values not checked");
+  if (task.ranks > 1)
+    trial.summary += text("; via {}; bus bandwidth {:.3g} GB/s", join(transports, " and "), bus_bandwidth);
+  trial.details = {{"test", "nccl_all_reduce"},
+                   {"ranks", task.ranks},
+                   {"bytes", task.bytes},
+                   {"values_checked", checked},
+                   {"nccl_version", version},
+                   {"nccl", task.nccl},
+                   {"network", choices.network},
+                   {"transports", choices.transports},
+                   {"bootstrap_interface", choices.bootstrap_interface},
+                   {"socket_interfaces", choices.socket_interfaces},
+                   {"rdma_ports", choices.rdma_ports},
+                   {"gpudirect", uses_gpudirect(choices)},
+                   {"bus_gigabytes_per_second", bus_bandwidth},
+                   {"sweep", sweep_details(report)}};
+  for (int first = 0; task.neighbour_distance > 0 && first < task.ranks; first += task.neighbour_distance) {
+    const auto own = report.ranks.begin() + first;
+    const auto rate_of = [](const RankReport& rank) { return rank.result.neighbour_bits_per_second; };
+    trial.neighbour_rates.push_back(
+        rate_of(*std::ranges::min_element(own, own + task.neighbour_distance, {}, rate_of)));
+  }
+  if (task.local.memory_bytes == 0) return;
+  append(trial.findings, confirm_transport(request, report.by_node));
+  hold_to_floor(request, "least_bus_gigabytes_per_second", bus_bandwidth, "the all-reduce's bus bandwidth", "",
+                trial.findings);
+}
+
+Finding collective_error(const RankReport& rank, bool on_every_rank, Severity severity) {
+  const auto said = rank.nccl_warning.empty() ? "" : ". NCCL says: " + rank.nccl_warning;
+  // An error that NCCL blames on a shortage of memory is a busy GPU's.
+  if (contains(said, "out of memory"))
+    return {"health.collective_skipped", Severity::skipped, "the NCCL check: a GPU's memory is in use", "",
+            rank.node->host};
+  const auto symptom = network::explain_symptom(rank.nccl_warning);
+  return {
+      "health.collective_failed", severity,
+      text("the NCCL check failed on {}: {}{}", on_every_rank ? "every rank" : rank.label(), rank.result.problem, said),
+      symptom ? text("most likely, {}: {}", symptom->message, symptom->fix)
+              : "training would fail in the same way. `gpulaunch doctor` shows the variables in force, and "
+                "NCCL_DEBUG=INFO with --check off shows NCCL's own account",
+      rank.node->host};
+}
+
+// In a hang every rank waits. The one that is stopped, or alone is behind the others, is the one that they wait for.
+const RankReport* find_laggard(const std::vector<RankReport>& ranks) {
+  const auto place_of = [](const RankReport& rank) {
+    return rank.result.status == RankStatus::timed_out ? std::pair(!rank.result.frozen, rank.result.progress)
+                                                       : std::pair(true, INT32_MAX);
+  };
+  const auto& last = *std::ranges::min_element(ranks, {}, place_of);
+  return ranks.size() > 1 && std::ranges::count(ranks, place_of(last), place_of) == 1 ? &last : nullptr;
+}
+
+Finding describe_hang(const CollectiveReport& report, double timeout, Severity severity) {
+  if (const auto* laggard = find_laggard(report.ranks)) {
+    return {"health.collective_hung", severity,
+            text("the NCCL check did not finish within {:g} s: {} {} {}, and the others waited for it", timeout,
+                 laggard->label(), laggard->result.frozen ? "froze" : "got stuck", laggard->result.problem),
+            "check that GPU with nvidia-smi, and the kernel log; if it is only slow, raise --check-timeout",
+            laggard->node->host};
+  }
+  Strings slow;
+  for (const auto& rank : report.ranks) {
+    if (rank.result.status == RankStatus::timed_out &&
+        (slow.empty() || !slow.back().starts_with(rank.node->host + " ")))
+      slow.push_back(text("{} ({})", rank.node->host, rank.result.problem));
+  }
+  return {"health.collective_hung", severity,
+          text("the NCCL check did not finish within {:g} s on {}", timeout, abbreviate(slow, 4)),
+          "check the firewall and the fabric between those nodes; if they are only slow, raise --check-timeout"};
+}
+
+void read_failures(const Request& request, const CollectiveReport& report, double timeout, Trial& trial) {
+  const auto any_is = [&](RankStatus status) {
+    return std::ranges::any_of(report.ranks, [&](const RankReport& rank) { return rank.result.status == status; });
+  };
+  const bool cause_is_known =
+      any_is(RankStatus::failed) || any_is(RankStatus::gpu_failed) || any_is(RankStatus::unavailable);
+  const bool job_communicates = request.nodes.size() > 1 || request.nodes.front().workers > 1;
+  const bool all_alike = std::ranges::all_of(
+      report.ranks, [&](const RankReport& rank) { return rank.result.problem == report.ranks.front().result.problem; });
+  for (const auto& rank : report.ranks) {
+    const auto status = rank.result.status;
+    if (status == RankStatus::ok) continue;
+    const auto& host = rank.node->host;
+    const bool needed = facts_of(*rank.node).needs_cuda && (job_communicates || status == RankStatus::gpu_failed);
+    if (status == RankStatus::wrong_values) {
+      trial.suspicions.push_back(
+          {"health.wrong_values", Severity::error,
+           text("NCCL gave {} wrong values: {}", rank.label(), rank.result.problem),
+           "a GPU, a link or this NCCL corrupts data. Do not train on these nodes until it is found", host});
+    } else if (status == RankStatus::gpu_failed || status == RankStatus::failed ||
+               (status == RankStatus::peer_failed && !cause_is_known)) {
+      const auto finding = collective_error(rank, all_alike, needed ? Severity::error : Severity::warning);
+      (status == RankStatus::gpu_failed || finding.severity == Severity::skipped ? trial.findings : trial.suspicions)
+          .push_back(finding);
+    } else if (status == RankStatus::unavailable) {
+      trial.findings.push_back(
+          {"health.collective_skipped", Severity::skipped, "the NCCL check: " + rank.result.problem, "", host});
+    }
+  }
+  trial.timeouts_only = trial.suspicions.empty();
+  trial.skipped = find_by(trial.findings, &Finding::id, "health.collective_skipped") != nullptr;
+  if (!any_is(RankStatus::timed_out) || cause_is_known) return;
+  const bool needed = job_communicates && facts_of(*report.ranks.front().node).needs_cuda;
+  trial.suspicions.push_back(describe_hang(report, timeout, needed ? Severity::error : Severity::warning));
+}
+
+}  // namespace
+
+Findings obstacles_to_collective(const std::vector<NodeInfo>& nodes) {
+  Findings obstacles;
+  std::set<std::pair<std::string, std::string>> taken;
+  for (const auto& node : nodes) {
+    const auto facts = facts_of(node);
+    auto why = facts.why_no_collective;
+    for (const auto& gpu : facts.gpus) {
+      if (!taken.emplace(facts.nccl_host, gpu).second)
+        why = "nodes on one host would share a GPU, which NCCL refuses; give each its own CUDA_VISIBLE_DEVICES";
+    }
+    if (!why.empty())
+      obstacles.push_back({"health.collective_skipped", Severity::skipped, "the NCCL check: " + why, "", node.host});
+  }
+  return obstacles;
+}
+
+PluginRound collective_round(const Request& request, const Groups& groups, Scope scope) {
+  const bool whole = scope == Scope::whole_job;
+  const bool full = whole && request.job.check == CheckLevel::full;
+  const auto local = whole ? local_tasks(request) : std::vector<kernels::LocalTask>(request.nodes.size());
+  kernels::RankTask common{.bytes = bytes_of(request, full ? "full_megabytes" : "megabytes"),
+                           .passes = full ? full_passes : quick_passes + (whole ? 0 : 2),
+                           .neighbour_distance = whole ? ranks_on_each_host(request.nodes) : 0,
+                           .sweep = full};
+  PluginRound round{.exchange = true};
+  // NCCL takes longer to start the more hosts there are.
+  round.timeout =
+      whole ? request.timeout * std::max(1.0, std::log2(static_cast<double>(hosts_of(request.nodes).size())) / 3)
+            : std::min(request.timeout, request.settings.at("pair_timeout").get<double>());
+  for (const auto& nodes : groups) {
+    std::vector<CollectiveTask> tasks;
+    common.rank = 0;
+    for (const int node : nodes) {
+      const auto facts = facts_of(request.nodes[node]);
+      auto& task = tasks.emplace_back(CollectiveTask{static_cast<int>(facts.gpus.size()), common});
+      task.first.nccl = facts.nccl;
+      task.first.local = local[node];
+      common.rank += task.gpus;
+    }
+    for (auto& task : tasks) task.first.ranks = common.rank;
+    round.groups.push_back({.nodes = nodes, .tasks = {tasks.begin(), tasks.end()}});
+  }
+  return round;
+}
+
+std::optional<PluginRound> local_round(const Request& request) {
+  const auto local = local_tasks(request);
+  TaskGroup group;
+  int rank = 0;
+  for (int node = 0; node < std::ssize(request.nodes); ++node) {
+    const auto gpus = static_cast<int>(facts_of(request.nodes[node]).gpus.size());
+    if (gpus == 0) continue;
+    group.nodes.push_back(node);
+    group.tasks.emplace_back(CollectiveTask{gpus, {.rank = std::exchange(rank, rank + gpus), .local = local[node]}});
+  }
+  return group.nodes.empty() ? std::nullopt : std::optional(PluginRound{{group}});
+}
+
+Trial read_collective(const Request& request, const TaskGroup& group, double timeout) {
+  Trial trial;
+  const auto report = gather(request, group);
+  const auto task = group.tasks.front().get<CollectiveTask>().first;
+  trial.findings = judge_gpus(request, report.ranks);
+  read_failures(request, report, timeout, trial);
+  if (!std::ranges::all_of(report.ranks, [](const RankReport& rank) { return rank.result.status == RankStatus::ok; }))
+    return trial;
+  trial.details = {{"test", "gpus_alone"}};
+  if (!task.nccl.empty()) summarise(request, report, task, trial);
+  if (const auto gpus = summarise_gpus(report.ranks); !gpus.empty())
+    trial.summary += (trial.summary.empty() ? "" : "; ") + gpus;
+  trial.details["gpus"] = gpu_details(report.ranks);
+  return trial;
+}
+
+}  // namespace gpulaunch::health

@@ -1,0 +1,169 @@
+#include <fcntl.h>
+#include <nvml.h>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/base/files.hpp"
+#include "launcher/base/shared_library.hpp"
+#include "plugins/health/passive.hpp"
+
+#define GPULAUNCH_ASK(function, ...) ask<decltype(function)>(GPULAUNCH_SPELL(function), __VA_ARGS__)
+
+namespace gpulaunch::health {
+namespace {
+
+class GpuReader {
+ public:
+  GpuReader(const SharedLibrary& nvml, GpuReadings& readings) : nvml_(nvml), readings_(readings) {}
+
+  void read(const Gpu& gpu) {
+    if (!GPULAUNCH_ASK(nvmlDeviceGetHandleByUUID, gpu.uuid.c_str(), &device_)) return;
+    read_processes();
+    // An instance has its own memory and processes, and the rest is the whole GPU's.
+    if (gpu.uuid.starts_with("MIG-") && !GPULAUNCH_ASK(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, device_, &device_))
+      return;
+    read_memory_faults();
+    read_links(gpu.mig);
+    nvmlFieldValue_t action{.fieldId = NVML_FI_DEV_GET_GPU_RECOVERY_ACTION};
+    if (GPULAUNCH_ASK(nvmlDeviceGetFieldValues, device_, 1, &action) && action.nvmlReturn == NVML_SUCCESS)
+      readings_.recovery_action = action.value.uiVal;
+    // Under its first name, which every driver has and later headers deprecate.
+    if (unsigned long long reasons = 0; ask<decltype(nvmlDeviceGetCurrentClocksEventReasons)>(
+            "nvmlDeviceGetCurrentClocksThrottleReasons", device_, &reasons))
+      readings_.clock_reasons = reasons;
+  }
+
+  void touch(unsigned index) { GPULAUNCH_ASK(nvmlDeviceGetHandleByIndex_v2, index, &device_); }
+
+ private:
+  template <class Function, class... Arguments>
+  bool ask(const char* name, Arguments... arguments) {
+    try {
+      const auto result = reinterpret_cast<Function*>(nvml_.symbol(name))(arguments...);
+      readings_.lost = readings_.lost || result == NVML_ERROR_GPU_IS_LOST;
+      readings_.needs_reset = readings_.needs_reset || result == NVML_ERROR_RESET_REQUIRED;
+      return result == NVML_SUCCESS;
+    } catch (const LibraryError&) {
+      return false;  // an older driver
+    }
+  }
+
+  void read_memory_faults() {
+    unsigned corrected = 0;
+    unsigned uncorrected = 0;
+    unsigned pending = 0;
+    unsigned failed = 0;
+    if (GPULAUNCH_ASK(nvmlDeviceGetRemappedRows, device_, &corrected, &uncorrected, &pending, &failed)) {
+      readings_.remap_pending = pending != 0;
+      readings_.remap_failed = failed != 0;
+    }
+    auto retiring = NVML_FEATURE_DISABLED;
+    readings_.retirement_pending =
+        GPULAUNCH_ASK(nvmlDeviceGetRetiredPagesPendingStatus, device_, &retiring) && retiring == NVML_FEATURE_ENABLED;
+    if (unsigned long long count = 0; GPULAUNCH_ASK(nvmlDeviceGetTotalEccErrors, device_,
+                                                    NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC, &count))
+      readings_.uncorrected_errors = count;
+  }
+
+  void read_links(bool mig) {
+    unsigned width = 0;
+    unsigned most = 0;
+    if (GPULAUNCH_ASK(nvmlDeviceGetCurrPcieLinkWidth, device_, &width) &&
+        GPULAUNCH_ASK(nvmlDeviceGetMaxPcieLinkWidth, device_, &most)) {
+      readings_.pcie_width = width;
+      readings_.most_pcie_width = most;
+    }
+    // MIG turns NVLink off.
+    for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS && !mig; ++link) {
+      auto state = NVML_FEATURE_DISABLED;
+      if (GPULAUNCH_ASK(nvmlDeviceGetNvLinkState, device_, link, &state))
+        readings_.active_nvlinks = readings_.active_nvlinks.value_or(0) + (state == NVML_FEATURE_ENABLED ? 1 : 0);
+    }
+    nvmlGpuFabricInfo_v2_t fabric{.version = nvmlGpuFabricInfo_v2};
+    if (mig || !GPULAUNCH_ASK(nvmlDeviceGetGpuFabricInfoV, device_, reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric)))
+      return;
+    if (fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED && fabric.status != NVML_SUCCESS)
+      readings_.fabric_problem = text("failed to join it (NVML error {})", static_cast<int>(fabric.status));
+    if (fabric.state == NVML_GPU_FABRIC_STATE_NOT_STARTED || fabric.state == NVML_GPU_FABRIC_STATE_IN_PROGRESS)
+      readings_.fabric_problem = "has not joined it";
+  }
+
+  void read_processes() {
+    std::vector<nvmlProcessInfo_t> listed(256);
+    auto count = static_cast<unsigned>(listed.size());
+    listed.resize(GPULAUNCH_ASK(nvmlDeviceGetComputeRunningProcesses_v3, device_, &count, listed.data()) ? count : 0);
+    for (const auto& process : listed) {
+      if (process.usedGpuMemory != static_cast<unsigned long long>(NVML_VALUE_NOT_AVAILABLE))
+        readings_.processes.push_back(
+            {process.pid, process.usedGpuMemory, read_attribute(text("/proc/{}/comm", process.pid))});
+    }
+    // A desktop's memory is no stray job's. Asking for none of its processes succeeds only when there are none.
+    unsigned displays = 0;
+    nvmlMemory_v2_t memory{.version = nvmlMemory_v2};
+    if (readings_.processes.empty() &&
+        GPULAUNCH_ASK(nvmlDeviceGetGraphicsRunningProcesses_v3, device_, &displays, nullptr) &&
+        GPULAUNCH_ASK(nvmlDeviceGetMemoryInfo_v2, device_, &memory))
+      readings_.processes.push_back({0, memory.used});
+  }
+
+  const SharedLibrary& nvml_;
+  GpuReadings& readings_;
+  nvmlDevice_t device_ = nullptr;
+};
+
+// "4,812,93511234,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=..." or "...;NVRM: GPU 0000:3b:00.0: GPU has fallen off the
+// bus."
+std::optional<Xid> parse_xid(const std::string& record) {
+  constexpr int fallen_off_the_bus = 79;
+  constexpr std::size_t address_size = std::string_view("0000:3b:00").size();
+  const auto fields = split(record.substr(0, record.find(';')), ',');
+  const double seconds = fields.size() > 2 ? parse_number(fields[2]).value_or(0) / 1e6 : 0;
+  const auto after = [&](std::string_view mark) {
+    return contains(record, mark) ? record.substr(record.find(mark) + mark.size()) : "";
+  };
+  if (const auto rest = replace_all(after("NVRM: Xid ("), "PCI:", ""); contains(rest, "): "))
+    return Xid{lower(rest.substr(0, address_size)),
+               static_cast<int>(std::strtol(&rest[rest.find("): ") + 3], nullptr, 10)), seconds};
+  if (const auto rest = after("NVRM: GPU "); contains(rest, "fallen off the bus"))
+    return Xid{lower(rest.substr(0, address_size)), fallen_off_the_bus, seconds};
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible) {
+  std::vector<GpuReadings> all;
+  try {
+    const SharedLibrary nvml("libnvidia-ml.so.1");
+    unsigned count = 0;
+    if (GPULAUNCH_SYMBOL(nvml, nvmlInit_v2)() != NVML_SUCCESS) return all;
+    for (const auto& gpu : gpus) GpuReader(nvml, all.emplace_back(GpuReadings{gpu_label(gpu), gpu.name})).read(gpu);
+    if (!all_visible || std::ranges::any_of(all, &GpuReadings::lost) ||
+        GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetCount_v2)(&count) != NVML_SUCCESS)
+      return all;
+    for (unsigned index = 0; index < count; ++index) {
+      GpuReadings readings{text("GPU {}", index)};
+      GpuReader(nvml, readings).touch(index);
+      if (readings.lost) all.push_back(readings);
+    }
+    return all;
+  } catch (const LibraryError&) {
+    return all;  // a container without the "utility" capability
+  }
+}
+
+std::vector<Xid> read_xids() {
+  const Fd log(::open("/dev/kmsg", O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  std::string content;
+  std::array<char, 8192> record{};
+  // EPIPE says that some records were overwritten, and the next read goes on.
+  for (auto size = ::read(log.get(), record.data(), record.size()); size > 0 || (size < 0 && errno == EPIPE);
+       size = ::read(log.get(), record.data(), record.size()))
+    content.append(record.data(), std::max<ssize_t>(size, 0));
+  std::vector<Xid> xids;
+  for (const auto& line : split(content, '\n')) {
+    if (const auto xid = contains(line, "NVRM: ") ? parse_xid(line) : std::nullopt) xids.push_back(*xid);
+  }
+  return xids;
+}
+
+}  // namespace gpulaunch::health

@@ -1,0 +1,40 @@
+#include "plugins/health/trials.hpp"
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch::health {
+
+HealthFacts facts_of(const NodeInfo& node) {
+  const bool known = node.facts.contains("health") && !node.facts.at("health").is_null();
+  return known ? node.facts.at("health").get<HealthFacts>()
+               : HealthFacts{.why_no_collective = "this node's GPUs could not be read"};
+}
+
+Groups hosts_of(const std::vector<NodeInfo>& nodes) {
+  Groups hosts;
+  std::map<std::string, std::size_t> places;
+  const bool one_host =
+      std::ranges::all_of(nodes, [&](const NodeInfo& node) { return node.host == nodes.front().host; });
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    const auto place = one_host ? hosts.size() : places.emplace(nodes[node].host, hosts.size()).first->second;
+    hosts.resize(std::max(hosts.size(), place + 1));
+    hosts[place].push_back(node);
+  }
+  return hosts;
+}
+
+PairOutcome Trial::outcome() const {
+  if (!suspicions.empty() || find_by(findings, &Finding::severity, Severity::error) != nullptr)
+    return PairOutcome::fails;
+  return summary.empty() ? PairOutcome::untested : PairOutcome::works;
+}
+
+void hold_to_floor(const Request& request, const char* setting, double figure, const std::string& what,
+                   const std::string& host, Findings& findings) {
+  const double floor = request.settings.at(setting).get<double>();
+  if (figure > 0 && figure < floor)
+    findings.push_back({"health.below_floor", Severity::error,
+                        text("{} is {:.3g}, and {} is {:g}", what, figure, setting, floor), "", host});
+}
+
+}  // namespace gpulaunch::health
