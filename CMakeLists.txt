@@ -50,7 +50,7 @@ endif()
 add_library(core STATIC)
 target_include_directories(core PUBLIC "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/generated")
 target_compile_definitions(core PUBLIC GPULAUNCH_VERSION="${PROJECT_VERSION}")
-target_link_libraries(core PUBLIC dependencies)
+target_link_libraries(core PUBLIC dependencies "${SODIUM}")
 embed(core kernels fatbin "${fatbin}")
 embed(core kernels portable_ptx "${portable_ptx}")
 embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
@@ -61,7 +61,7 @@ embed_configs(core platforms)
 # Most of the compiler's and the linter's time goes on Asio and JSON. In a unity build, a part reads them once.
 set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
-        launcher/process launcher/rendezvous launcher/report launcher/store launcher/tools kernels
+        launcher/process launcher/rendezvous launcher/report launcher/starter launcher/store launcher/tools kernels
         plugins plugins/cuda_compat plugins/health plugins/network)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
   string(MAKE_C_IDENTIFIER ${part} group)
@@ -78,7 +78,16 @@ add_executable(gpulaunch launcher/main.cpp)
 target_link_libraries(gpulaunch PRIVATE core)
 target_link_options(gpulaunch PRIVATE -static-libstdc++ -static-libgcc -Wl,--gc-sections -Wl,--as-needed)
 
-install(TARGETS gpulaunch)
+add_custom_command(TARGET gpulaunch POST_BUILD COMMAND gpulaunch --print-completion bash > gpulaunch.bash)
+
+# A wheel's files go where pip wants them.
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR "${SKBUILD_SCRIPTS_DIR}")
+  set(CMAKE_INSTALL_DATADIR "${SKBUILD_DATA_DIR}/share")
+endif()
+install(TARGETS gpulaunch DESTINATION "${CMAKE_INSTALL_BINDIR}")
+install(FILES "${PROJECT_BINARY_DIR}/gpulaunch.bash" RENAME gpulaunch
+  DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions")
 install(DIRECTORY configs examples DESTINATION "${CMAKE_INSTALL_DATADIR}/gpulaunch" USE_SOURCE_PERMISSIONS
   PATTERN __pycache__ EXCLUDE)
 

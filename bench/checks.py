@@ -62,7 +62,8 @@ def gpu(board: Scoreboard) -> None:
         runs.append(check_of("health", ONE_GPU, "--check=full")["details"]["gpus"][0])
         torch_rates.append(float(subprocess.check_output([sys.executable, "-c", TORCH_MATRIX_RATE], env=ONE_GPU)))
     fill, verify, copy = (
-        Sample(name, [run[f"{name}_gigabytes_per_second"] for run in runs], "GB/s") for name in ("fill", "verify", "copy")
+        Sample(name, [run[f"{name}_gigabytes_per_second"] for run in runs], "GB/s")
+        for name in ("fill", "verify", "copy")
     )
     board.compare("Memory", fill, copy, at_least=0.85)
     board.compare("Memory", verify, copy, at_least=0.85)

@@ -2,7 +2,7 @@
 
 set(missing "")
 
-# Every library here is used through its headers alone, which keeps the program's only dependency glibc.
+# Every library here is used through its headers alone or linked statically, which keeps the program's only dependency glibc.
 function(require_header header package)
   string(MAKE_C_IDENTIFIER "INCLUDE_${header}" variable)
   find_path(${variable} ${header} HINTS ${ARGN})
@@ -19,6 +19,11 @@ require_header(fmt/core.h "apt install libfmt-dev")
 require_header(nlohmann/json.hpp "apt install nlohmann-json3-dev")
 require_header(spdlog/logger.h "apt install libspdlog-dev")
 require_header(toml++/toml.h "apt install libtomlplusplus-dev")
+require_header(sodium.h "apt install libsodium-dev")
+find_library(SODIUM libsodium.a)
+if(NOT SODIUM)
+  string(APPEND missing "\n  libsodium.a: apt install libsodium-dev")
+endif()
 require_header(infiniband/verbs.h "apt install libibverbs-dev")
 require_header(ucp/api/ucp.h "apt install libucx-dev")
 if(BUILD_TESTING)
@@ -28,7 +33,9 @@ endif()
 # NVIDIA's wheels stand in for a toolkit, or for the parts that one lacks.
 set(environments "$ENV{VIRTUAL_ENV}" "${PROJECT_SOURCE_DIR}/.venv")
 list(TRANSFORM environments APPEND "/lib/python3*/site-packages/nvidia/*")
-file(GLOB wheels ${environments})
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND "/nvidia/*" OUTPUT_VARIABLE build_requirements)
+file(GLOB wheels ${environments} ${build_requirements})
+list(TRANSFORM wheels APPEND /lib OUTPUT_VARIABLE wheel_libraries)
 list(TRANSFORM wheels APPEND /bin OUTPUT_VARIABLE wheel_programs)
 list(TRANSFORM wheels APPEND /include OUTPUT_VARIABLE wheel_headers)
 
@@ -44,7 +51,8 @@ require_header(nvml.h "pip install nvidia-nvml-dev" ${toolkit_headers} ${wheel_h
 require_header(nccl.h "apt install libnccl-dev, or pip install nvidia-nccl-cu13" ${toolkit_headers} ${wheel_headers})
 
 require_header(cublas_api.h "the CUDA toolkit, or pip install nvidia-cublas" ${toolkit_headers} ${wheel_headers})
-find_file(PORTABLE_NVRTC libnvrtc.so.12 PATHS "${PROJECT_SOURCE_DIR}/.venv/cuda-12.0/nvidia/cuda_nvrtc/lib" NO_DEFAULT_PATH)
+find_file(PORTABLE_NVRTC libnvrtc.so.12 PATHS "${PROJECT_SOURCE_DIR}/.venv/cuda-12.0/nvidia/cuda_nvrtc/lib"
+  ${wheel_libraries} NO_DEFAULT_PATH)
 
 if(missing)
   message(FATAL_ERROR "These are missing (./dev build installs them):${missing}")

@@ -48,12 +48,11 @@ class Agent {
         reaper_(loop),
         outputs_(loop, setup_.console),
         scratch_(std::in_place, setup_.env, "gpulaunch-"),
-        node_(loop, reaper_, settings_, setup_.builtins, setup_.env, setup_.local, scratch_->path()),
-        link_(loop, placement_, terms_of(setup_, node_.info().host), settings_.rendezvous.store_clients,
-              std::move(setup_.listener)),
+        node_(loop, reaper_, settings_, setup_.builtins, setup_.env, placement_, setup_.local, scratch_->path()),
+        link_(loop, placement_, terms_of(setup_, node_.info().host), settings_.rendezvous, std::move(setup_.listener)),
         tasks_(
-            loop, node_, [this](const auto& outgoing) { send(outgoing); }, placement_.port, placement_.one_machine),
-        announcer_(loop, outputs_, settings_, node_, value_of(setup_.env, "TORCHELASTIC_ERROR_FILE")),
+            loop, node_, [this](const auto& outgoing) { send(outgoing); }, link_, placement_.loopback_only),
+        announcer_(loop, outputs_, settings_, node_, setup_.env),
         logs_(std::make_shared<LogTree>(settings_.output, setup_.env)),
         keeper_(loop, setup_.keeper.release()),
         changed_(loop),
@@ -124,15 +123,15 @@ class Agent {
             .scheduler_index = placement_.scheduler_index,
             .console = placement_.console,
             .hosts_server = link_.server() != nullptr,
+            .shares_host = node_.neighbours().count > 1,
             .grace_seconds = workers.grace_seconds,
             .decision_seconds = longest_decision_seconds(node_),
             .payload = dump_json(report)};
   }
 
   Async<> listen_to_server() {
-    const std::function<std::size_t()> limit = [] { return wire::max_leader_frame; };
     while (true) {
-      const auto body = co_await channel_->read_frame(limit);
+      const auto body = co_await channel_->read_frame();
       if (!body || finishing_) co_return;
       message::ToAgent incoming;
       try {
@@ -146,12 +145,12 @@ class Agent {
   }
 
   void send(const message::ToServer& outgoing) {
-    if (channel_) channel_->send(wire::frame(outgoing));
+    if (channel_) channel_->send_frame(wire::encode(outgoing));
   }
 
   // Where several nodes share a console, one of them speaks for the job.
   [[nodiscard]] bool speaks() const {
-    return setup_.local.count == 1 || (place_ ? place_->node_rank : setup_.local.index) == 0;
+    return place_ && placement_.one_command ? place_->node_rank == 0 : node_.speaks_first();
   }
 
   void on(const message::Refused& refusal) {
@@ -230,7 +229,8 @@ class Agent {
 
   [[nodiscard]] WorkerContext context_of(const message::Assigned& place, int attempt) const {
     return worker_context(settings_, node_,
-                          {place, attempt, wiring_, channel_->peer_address(), placement_.port, setup_.local.count});
+                          {place, attempt, wiring_, channel_->peer_address(), link_.port(), setup_.local.count,
+                           placement_.answers_for_slurm});
   }
 
   void announce_start(const WorkerContext& context) {
@@ -317,7 +317,7 @@ class Agent {
       } else if (byte != sibling_agent_ended) {
         on_stop_signal(byte);
       } else if (!place_) {
-        give_up(exit_status::job_broken, "another node on this machine ended before the job had formed");
+        give_up(exit_status::job_broken, "another node ended before the job had formed");
       }
     }
   }
@@ -351,7 +351,8 @@ class Agent {
   void finish(message::End ending, bool from_server) {
     if (std::exchange(finishing_, true)) return;
     watchdog_.cancel();
-    status_ = ending.status;
+    // srun's status is its tasks' highest, and the others carry the job's.
+    status_ = ending.left_out && placement_.console.starts_with("srun") ? exit_status::success : ending.status;
     start(loop_, wind_down(std::move(ending), from_server));
   }
 
@@ -362,7 +363,8 @@ class Agent {
     if (channel_) channel_->close();
 
     const bool hands_over = settings_.workers.exec && from_server && ending.status == exit_status::success;
-    const bool has_the_word = (!from_server || speaks()) && (setup_.console.claim_final_report() || from_server);
+    const bool is_told = placement_.one_command && (ending.told_by_another || ending.left_out);
+    const bool has_the_word = !is_told && (setup_.console.claim_final_report() || from_server);
     co_await run_last_hooks(ending, hands_over, has_the_word && !ending.told_by_another);
     if (has_the_word) {
       announcer_.ended(ending);
@@ -378,7 +380,7 @@ class Agent {
     if (interrupted_) hurry();
     co_await outputs_.drain(never);
     if (hands_over && place_ && !interrupted_)
-      write_all(keeper_.native_handle(), exec_request(node_command(context_of(*place_, 0))));
+      write_all(keeper_.native_handle(), encode_command(node_command(context_of(*place_, 0))));
     // The variables that we hand on may point into it.
     if ((hands_over || settings_.mode == Mode::env) && scratch_ && !list_directory(scratch_->path()).empty())
       scratch_->keep();

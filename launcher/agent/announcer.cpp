@@ -7,6 +7,7 @@
 #include "launcher/base/status.hpp"
 #include "launcher/report/html_report.hpp"
 #include "launcher/report/json_report.hpp"
+#include "launcher/report/termination_log.hpp"
 #include "launcher/report/text_report.hpp"
 
 namespace gpulaunch {
@@ -16,9 +17,8 @@ constexpr auto file_time = 10s;
 
 }  // namespace
 
-Announcer::Announcer(Loop& loop, Outputs& outputs, const Settings& settings, const Node& node,
-                     std::string own_error_file)
-    : loop_(loop), outputs_(outputs), settings_(settings), node_(node), own_error_file_(std::move(own_error_file)) {}
+Announcer::Announcer(Loop& loop, Outputs& outputs, const Settings& settings, const Node& node, const Environment& env)
+    : loop_(loop), outputs_(outputs), settings_(settings), node_(node), env_(env) {}
 
 const LaunchOutcome& Announcer::current() {
   outcome_.host = node_.info().host;
@@ -70,8 +70,10 @@ Async<> Announcer::write_files() {
   std::map<std::string, std::string> files;
   if (!settings_.report_file.empty()) files[settings_.report_file] = dump_json(json_report(current()), 2) + '\n';
   if (!settings_.html_file.empty()) files[settings_.html_file] = html_report(current());
-  if (!own_error_file_.empty() && outcome_.ending && outcome_.ending->status != exit_status::success) {
-    files[own_error_file_] = dump_json(torchelastic_error(outcome_, std::time(nullptr)));
+  if (outcome_.ending && outcome_.ending->status != exit_status::success) {
+    write_termination_log(env_, join(describe_cause(outcome_), "\n"));
+    if (const auto path = value_of(env_, "TORCHELASTIC_ERROR_FILE"); !path.empty())
+      files[path] = dump_json(torchelastic_error(outcome_, std::time(nullptr)));
   }
   if (files.empty()) co_return;
   const std::function<void()> write = [files] {

@@ -12,7 +12,7 @@ namespace gpulaunch {
 // Tells the user how the launch goes: on the console, and in the files that they asked for.
 class Announcer {
  public:
-  Announcer(Loop& loop, Outputs& outputs, const Settings& settings, const Node& node, std::string own_error_file);
+  Announcer(Loop& loop, Outputs& outputs, const Settings& settings, const Node& node, const Environment& env);
 
   void formed(const message::Assigned& place) { outcome_.place = place; }
   // Both record always, and print when `aloud`.
@@ -29,7 +29,7 @@ class Announcer {
   Outputs& outputs_;
   const Settings& settings_;
   const Node& node_;
-  std::string own_error_file_;
+  const Environment& env_;
   LaunchOutcome outcome_;
 };
 

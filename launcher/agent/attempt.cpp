@@ -16,13 +16,16 @@ WorkerContext worker_context(const Settings& settings, const Node& node, const A
           .env = node.variables().env(),
           .place = setting.place,
           .workers = node.info().workers,
-          .workers_on_machine = node.info().workers * setting.nodes_on_machine,
+          .workers_on_machine = node.info().workers * setting.nodes_on_machine * node.neighbours().count,
+          .first_local_rank = node.info().workers * node.neighbours().index,
+          .local_world_size = node.info().workers * node.neighbours().count,
           .attempt = setting.attempt,
           .store_is_served = wiring.store_is_served,
           .master_addr = wiring.master_host.empty() ? server : wiring.master_host,
           .master_port = wiring.master_port != 0 ? wiring.master_port : setting.server_port,
           .jax_coordinator = wiring.jax_port != 0 ? host_and_port(rank_zero, wiring.jax_port) : "",
-          .loopback_only = is_loopback_address(rank_zero)};
+          .loopback_only = is_loopback_address(rank_zero),
+          .answers_for_slurm = setting.answers_for_slurm};
 }
 
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node) {
@@ -31,7 +34,8 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node) {
                    .grace = from_seconds(context.settings.grace_seconds),
                    .alone_on_console = context.workers_on_machine == 1};
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
-    plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank, local_rank});
+    plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
+                          context.first_local_rank + local_rank});
     auto& command = plan.commands.emplace_back(worker_command(context, local_rank));
     if (!node.worker_cpus().empty()) command.cpus = node.worker_cpus()[local_rank];
   }

@@ -14,6 +14,7 @@ struct AttemptSetting {
   std::string dialled_address;  // of the server
   int server_port = 0;
   int nodes_on_machine = 1;
+  bool answers_for_slurm = false;
 };
 
 WorkerContext worker_context(const Settings& settings, const Node& node, const AttemptSetting& setting);

@@ -23,17 +23,19 @@ SystemQuery system_query(const Settings& settings) {
   if (workers.launch == Launch::program) return {.program = first};
   // Python's own options, and a name with a macro in it, are not paths.
   const bool is_path = workers.launch != Launch::module && !first.starts_with('-') && !contains(first, "$");
-  return {.needs_python = true, .wants_packages = true, .script = is_path ? first : ""};
+  return {.needs_python = true, .wants_packages = true, .script = is_path ? first : "", .python = workers.python};
 }
 
 }  // namespace
 
 Node::Node(Loop& loop, Reaper& reaper, const Settings& settings, const std::vector<BuiltinPlugin>& builtins,
-           Environment env, LocalNode local, std::string scratch)
+           Environment env, const Placement& placement, LocalNode local, std::string scratch)
     : loop_(loop),
       reaper_(reaper),
       settings_(settings),
       local_(local),
+      neighbours_(placement.task),
+      speaks_first_(local.index == 0 && (!placement.one_command || placement.scheduler_index.value_or(0) == 0)),
       scratch_(std::move(scratch)),
       info_{.host = local.count > 1 ? text("{}#{}", host_name(), local.index) : host_name()},
       prepared_(std::move(env)),
@@ -54,6 +56,7 @@ Request Node::request_for(Hook hook, const std::string& plugin) const {
                   .inventory = inventory_,
                   .failure = failure_,
                   .reports_failure = reports_failure_};
+  if (!probed_gpus_.empty()) request.env["CUDA_VISIBLE_DEVICES"] = probed_gpus_;
   if (const auto plans = plans_.find(plugin); plans != plans_.end()) {
     request.plan = plans->second.plan;
     request.node_plan = plans->second.node_plan;
@@ -101,7 +104,7 @@ Async<Findings> Node::ask_all(Hook hook) {
 }
 
 void Node::show_progress(const std::string& what) const {
-  if (settings_.mode == Mode::doctor && local_.index == 0) log::info("checking " + what);
+  if (settings_.mode == Mode::doctor && speaks_first_) log::info("checking " + what);
 }
 
 Async<> Node::survey() {
@@ -110,6 +113,7 @@ Async<> Node::survey() {
   const auto prepared = co_await ask_all(Hook::prepare);
   append(findings_, prepared);
   if (!cancelled_) co_await discover();
+  share_with_neighbours();
   size_workers();
   prepared_ = variables_;
   const auto inspected = co_await ask_all(Hook::inspect);
@@ -169,6 +173,21 @@ void Node::take_gpus(const CallOutcome& outcome) {
   if (std::ssize(found.gpus) < local_.count) {
     variables_.assign("NCCL_HOSTID", info_.host, "NCCL lets ranks share a GPU only when they count as separate hosts");
   }
+}
+
+void Node::share_with_neighbours() {
+  auto& gpus = inventory_.gpus;
+  if (neighbours_.count == 1 || gpus.empty()) return;
+  const auto& workers = settings_.workers;
+  const auto each = workers.per == WorkersPer::number ? workers.count : std::ssize(gpus) / neighbours_.count;
+  const auto& env = variables_.env();
+  const bool has_its_own = env.contains("SLURM_GPUS_PER_TASK") || contains(value_of(env, "SLURM_TRES_PER_TASK"), "gpu");
+  if (has_its_own || each == 0 || each * neighbours_.count > std::ssize(gpus)) {
+    neighbours_ = {};
+    return;
+  }
+  gpus = std::vector(gpus.begin() + neighbours_.index * each, gpus.begin() + (neighbours_.index + 1) * each);
+  probed_gpus_ = join(collect(gpus, &Gpu::selector), ",");
 }
 
 void Node::size_workers() {

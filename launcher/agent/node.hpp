@@ -5,7 +5,7 @@
 
 #include "launcher/agent/payloads.hpp"
 #include "launcher/cli/settings.hpp"
-#include "launcher/placement/gpu_share.hpp"
+#include "launcher/placement/placement.hpp"
 #include "launcher/plugin/runner.hpp"
 
 namespace gpulaunch {
@@ -14,7 +14,7 @@ namespace gpulaunch {
 class Node {
  public:
   Node(Loop& loop, Reaper& reaper, const Settings& settings, const std::vector<BuiltinPlugin>& builtins,
-       Environment env, LocalNode local, std::string scratch);
+       Environment env, const Placement& placement, LocalNode local, std::string scratch);
 
   // prepare, discovery and inspect
   Async<> survey();
@@ -40,6 +40,10 @@ class Node {
   [[nodiscard]] const std::optional<EntrypointProblem>& problem() const { return problem_; }
   // For each worker; empty without --numa-binding.
   [[nodiscard]] const std::vector<std::vector<int>>& worker_cpus() const { return worker_cpus_; }
+  // This one among the scheduler's tasks whose workers see the same GPUs, and so count as one node.
+  [[nodiscard]] LocalNode neighbours() const { return neighbours_; }
+  // Where nodes share a console, this one does the talking until they have ranks.
+  [[nodiscard]] bool speaks_first() const { return speaks_first_; }
   std::list<PluginRunner>& plugins() { return plugins_; }
 
  private:
@@ -50,12 +54,16 @@ class Node {
   Async<> discover();
   void take_system(const CallOutcome& outcome);
   void take_gpus(const CallOutcome& outcome);
+  void share_with_neighbours();
   void size_workers();
 
   Loop& loop_;
   Reaper& reaper_;
   const Settings& settings_;
   LocalNode local_;
+  LocalNode neighbours_;
+  bool speaks_first_;
+  std::string probed_gpus_;  // CUDA_VISIBLE_DEVICES for the plugins, where the workers see more
   std::string scratch_;
   std::list<PluginRunner> plugins_;
 

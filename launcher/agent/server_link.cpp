@@ -38,11 +38,17 @@ Fd listen_for_nodes(const std::string& address, int port) {
   }
 }
 
-ServerLink::ServerLink(Loop& loop, const Placement& placement, message::Terms terms, std::vector<Subnet> store_clients,
+ServerLink::ServerLink(Loop& loop, const Placement& placement, message::Terms terms, const RendezvousSettings& settings,
                        Fd listener)
-    : loop_(loop), placement_(placement), terms_(std::move(terms)), store_clients_(std::move(store_clients)) {
+    : loop_(loop), placement_(placement), terms_(std::move(terms)), settings_(settings), port_(placement.port) {
   hosting_settled_ = placement.one_machine || placement.hosting == Hosting::leave_to_others;
-  if (listener) server_.emplace(loop_, std::move(listener), terms_, store_clients_);
+  if (listener) server_.emplace(loop_, std::move(listener), terms_, settings_.token, settings_.store_clients);
+}
+
+std::vector<int> ServerLink::possible_ports() const {
+  std::vector<int> ports{port_};
+  for (const int port : server_ ? std::vector<int>() : placement_.other_ports) add_once(ports, port);
+  return ports;
 }
 
 Async<> ServerLink::resolve() {
@@ -68,24 +74,48 @@ Async<> ServerLink::resolve() {
 
 void ServerLink::listen() {
   hosting_settled_ = true;
-  try {
-    server_.emplace(loop_, listen_for_nodes("", placement_.port), terms_, store_clients_);
-  } catch (const PortBusy&) {
-    // Another node of this job may have got there first. If it is anything else, connect() will say so.
-    port_was_busy_ = true;
+  for (const int port : possible_ports()) {
+    try {
+      server_.emplace(loop_, listen_for_nodes(placement_.loopback_only ? placement_.host : "", port), terms_,
+                      settings_.token, settings_.store_clients);
+      port_ = port;
+      break;
+    } catch (const PortBusy&) {
+      continue;
+    }
   }
+  // Another node of this job may have got there first. If it is anything else, connect() will say so.
+  port_was_busy_ = !server_;
+}
+
+// Where there are several ports, what answers on one may be another job.
+Async<Connection> ServerLink::dial(Duration patience) {
+  const Strings targets = listens_in_doubt() ? Strings{"127.0.0.1"} : addresses_;
+  const Caller caller{settings_.token, {terms_.run_id}};
+  const auto ports = possible_ports();
+  Connection first;
+  for (const int port : ports) {
+    auto connection = co_await dial_server(loop_, targets, port, caller, patience);
+    if (ports.size() == 1) co_return connection;
+    if (connection.channel && connection.welcome.run_id == terms_.run_id) {
+      port_ = port;
+      co_return connection;
+    }
+    if (first.problem.empty()) first.problem = connection.channel ? "another job listens there" : connection.problem;
+  }
+  co_return first;
 }
 
 Async<> ServerLink::host_if_ours() {
   if (hosting_settled_) co_return;
   co_await resolve();
-  if (endpoint_is_ours_) {
+  if (endpoint_is_ours_ || (placement_.hosting == Hosting::always && placement_.one_command)) {
     listen();
   } else if (placement_.hosting == Hosting::always) {
     // The address may be forwarded to us. If a server already answers there, we are a second node rank 0.
-    const auto other = co_await dial_server(loop_, addresses_, placement_.port, local_greeting_time);
+    const auto other = co_await dial(local_greeting_time);
     hosting_settled_ = true;
-    if (!other.channel) listen();
+    if (!other.channel && !other.refused) listen();
   }
 }
 
@@ -97,10 +127,13 @@ Async<std::shared_ptr<Channel>> ServerLink::connect(Instant deadline) {
     } else if (!server_ || placement_.one_machine) {
       co_await resolve();
     }
-    const Strings targets = listens_in_doubt() ? Strings{"127.0.0.1"} : addresses_;
-    const auto connection =
-        co_await dial_server(loop_, targets, placement_.port, port_was_busy_ ? local_greeting_time : greeting_time);
+    // A stranger that never answers must not hide the next port for long.
+    const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && pause < longest_retry_pause);
+    const auto connection = co_await dial(is_brief ? local_greeting_time : greeting_time);
     if (connection.channel) co_return connection.channel;
+    if (connection.refused)
+      throw LaunchError(exit_status::job_broken,
+                        text("the job at {} refused this node: {}", endpoint(), connection.problem));
     if (port_was_busy_) throw PortBusy(placement_.port);
     if (Clock::now() >= deadline) {
       throw LaunchError(exit_status::job_broken, text("the job did not form within {:g} s: cannot reach {} ({})",

@@ -13,7 +13,7 @@ namespace gpulaunch {
 class ServerLink {
  public:
   // `listener` is set for the node that hosts a job on one machine.
-  ServerLink(Loop& loop, const Placement& placement, message::Terms terms, std::vector<Subnet> store_clients,
+  ServerLink(Loop& loop, const Placement& placement, message::Terms terms, const RendezvousSettings& settings,
              Fd listener);
 
   // Starts the server, if it falls to this node. May be repeated: a name can take a while to resolve.
@@ -23,18 +23,22 @@ class ServerLink {
 
   // Null unless this node hosts it.
   Server* server() { return server_ ? &*server_ : nullptr; }
-  [[nodiscard]] std::string endpoint() const { return host_and_port(placement_.host, placement_.port); }
+  [[nodiscard]] std::string endpoint() const { return host_and_port(placement_.host, port_); }
+  [[nodiscard]] int port() const { return port_; }
   // We listen because we are node rank 0, yet the others were told to dial an address that is not ours.
   [[nodiscard]] bool listens_in_doubt() const { return server_ && !endpoint_is_ours_; }
 
  private:
   Async<> resolve();
   void listen();
+  [[nodiscard]] std::vector<int> possible_ports() const;
+  Async<Connection> dial(Duration patience);
 
   Loop& loop_;
   const Placement& placement_;
   message::Terms terms_;
-  std::vector<Subnet> store_clients_;
+  const RendezvousSettings& settings_;
+  int port_;
   std::optional<Server> server_;
   Strings addresses_;
   bool endpoint_is_ours_ = false;

@@ -12,8 +12,8 @@ Json read_offer(const std::string& payload) { return payload.empty() ? Json() : 
 
 }  // namespace
 
-Tasks::Tasks(Loop& loop, Node& node, Send send, int server_port, bool loopback_only)
-    : loop_(loop), node_(node), send_(std::move(send)), server_port_(server_port), loopback_only_(loopback_only) {}
+Tasks::Tasks(Loop& loop, Node& node, Send send, const ServerLink& link, bool loopback_only)
+    : loop_(loop), node_(node), send_(std::move(send)), link_(link), loopback_only_(loopback_only) {}
 
 Async<> Tasks::perform(message::Task task) {
   round_ = task.round;
@@ -30,7 +30,7 @@ Async<> Tasks::perform(message::Task task) {
   } else if (order.step == Step::reserve_ports) {
     report.outcome.result = reserve_ports();
   } else {
-    report.findings = co_await reach(order.host, order.port != 0 ? order.port : server_port_);
+    report.findings = co_await reach(order.host, order.port != 0 ? order.port : link_.port());
   }
   report.findings = condense(std::move(report.findings));
   round_ = 0;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "launcher/agent/node.hpp"
-#include "launcher/rendezvous/messages.hpp"
+#include "launcher/agent/server_link.hpp"
 
 namespace gpulaunch {
 
@@ -12,7 +12,7 @@ namespace gpulaunch {
 class Tasks {
  public:
   using Send = std::function<void(const message::ToServer&)>;
-  Tasks(Loop& loop, Node& node, Send send, int server_port, bool loopback_only);
+  Tasks(Loop& loop, Node& node, Send send, const ServerLink& link, bool loopback_only);
 
   Async<> perform(message::Task task);
   void deliver(const message::Offers& offers);
@@ -27,7 +27,7 @@ class Tasks {
   Loop& loop_;
   Node& node_;
   Send send_;
-  int server_port_;
+  const ServerLink& link_;
   bool loopback_only_;
   int round_ = 0;  // 0 between tasks
   std::vector<Fd> reserved_;

@@ -36,9 +36,23 @@ void add_jax_variables(const WorkerContext& context, int local_rank, Environment
   const bool ours = env.emplace("JAX_COORDINATOR_ADDRESS", context.jax_coordinator).second;
   if (ours && context.loopback_only) env.emplace("JAX_COORDINATOR_BIND_ADDRESS", context.jax_coordinator);
   // A lone worker keeps all of its node's GPUs, as JAX programs usually want.
-  if (context.workers > 1 && local_rank < std::ssize(context.inventory.gpus)) {
+  if (context.local_world_size > 1 && local_rank - context.first_local_rank < std::ssize(context.inventory.gpus)) {
     env.emplace("JAX_LOCAL_DEVICE_IDS", env["LOCAL_RANK"]);
   }
+}
+
+// JAX, Megatron and others take their rank from these, which would be the launcher's.
+void describe_worker_to_slurm_readers(Environment& env) {
+  if (!env.contains("SLURM_PROCID")) return;
+  for (const auto& [theirs, ours] : Environment{{"SLURM_PROCID", "RANK"},
+                                                {"SLURM_LOCALID", "LOCAL_RANK"},
+                                                {"SLURM_NODEID", "GROUP_RANK"},
+                                                {"SLURM_NTASKS", "WORLD_SIZE"},
+                                                {"SLURM_NPROCS", "WORLD_SIZE"},
+                                                {"SLURM_NNODES", "GROUP_WORLD_SIZE"}}) {
+    env[theirs] = env[ours];
+  }
+  if (env.contains("SLURM_NTASKS_PER_NODE")) env["SLURM_NTASKS_PER_NODE"] = env["LOCAL_WORLD_SIZE"];
 }
 
 }  // namespace
@@ -88,17 +102,18 @@ std::string why_no_store(const WorkerSettings& settings, const Inventory& invent
   return "";
 }
 
-Command worker_command(const WorkerContext& context, int local_rank) {
+Command worker_command(const WorkerContext& context, int worker) {
+  const int local_rank = context.first_local_rank + worker;
   const auto& place = context.place;
   const auto& settings = context.settings;
   auto env = context.env;
-  for (const auto& [name, number] : std::map<std::string, int>{{"RANK", place.first_rank + local_rank},
+  for (const auto& [name, number] : std::map<std::string, int>{{"RANK", place.first_rank + worker},
                                                                {"WORLD_SIZE", place.world_size},
                                                                {"LOCAL_RANK", local_rank},
-                                                               {"LOCAL_WORLD_SIZE", context.workers},
-                                                               {"GROUP_RANK", place.node_rank},
-                                                               {"GROUP_WORLD_SIZE", place.nodes},
-                                                               {"ROLE_RANK", place.first_role_rank + local_rank},
+                                                               {"LOCAL_WORLD_SIZE", context.local_world_size},
+                                                               {"GROUP_RANK", place.group_rank},
+                                                               {"GROUP_WORLD_SIZE", place.groups},
+                                                               {"ROLE_RANK", place.first_role_rank + worker},
                                                                {"ROLE_WORLD_SIZE", place.role_world_size},
                                                                {"MASTER_PORT", context.master_port},
                                                                {"TORCHELASTIC_RESTART_COUNT", context.attempt},
@@ -114,6 +129,7 @@ Command worker_command(const WorkerContext& context, int local_rank) {
   if (context.workers_on_machine > 1) env.emplace("OMP_NUM_THREADS", "1");
   if (settings.virtual_local_rank) give_one_gpu(env, local_rank);
   add_jax_variables(context, local_rank, env);
+  if (context.answers_for_slurm) describe_worker_to_slurm_readers(env);
 
   auto entrypoint = collect(settings.entrypoint, [&](const std::string& word) {
     return substitute(word, {{"local_rank", std::to_string(local_rank)}});
@@ -125,7 +141,9 @@ Command worker_command(const WorkerContext& context, int local_rank) {
 Command node_command(const WorkerContext& context) {
   auto env = context.env;
   // They described our rendezvous, which is over. A gpulaunch or torchrun that the program starts gets the PET_ ones.
-  for (const auto* name : {"PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "GPULAUNCH_EXEC"}) env.erase(name);
+  for (const auto* name :
+       {"PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "GPULAUNCH_EXEC", "GPULAUNCH_HOSTS", "GPULAUNCH_HOSTFILE"})
+    env.erase(name);
   for (const auto& [name, value] : Environment{{"NNODES", std::to_string(context.place.nodes)},
                                                {"NODE_RANK", std::to_string(context.place.node_rank)},
                                                {"MASTER_ADDR", context.master_addr},

@@ -16,12 +16,15 @@ struct WorkerContext {
   message::Assigned place;
   int workers = 1;
   int workers_on_machine = 1;
+  int first_local_rank = 0;
+  int local_world_size = 1;
   int attempt = 0;
   bool store_is_served = true;
   std::string master_addr;
   int master_port = 0;
   std::string jax_coordinator;  // host:port; empty without JAX
   bool loopback_only = false;
+  bool answers_for_slurm = false;
 };
 
 int count_workers(const WorkerSettings& settings, int gpus, int cpus);
@@ -31,7 +34,7 @@ void check_workers_fit(const WorkerSettings& settings, int workers, const Invent
 std::string why_no_store(const WorkerSettings& settings, const Inventory& inventory, const Environment& env);
 bool torch_is_older_than(const Inventory& inventory, std::string_view version);
 
-Command worker_command(const WorkerContext& context, int local_rank);
+Command worker_command(const WorkerContext& context, int worker);
 // For --exec: the node's place, and nothing that would make the program take itself for a worker.
 Command node_command(const WorkerContext& context);
 

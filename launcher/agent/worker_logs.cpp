@@ -57,12 +57,13 @@ std::vector<WorkerLogs> LogTree::open_files(const fs::path& attempt, const std::
     const auto& filters = stream == Stream::out ? settings_.stdout_filters : settings_.stderr_filters;
     const auto filtered =
         filters.empty() ? nullptr : std::make_shared<LogFile>(attempt / text("filtered_{}.log", stream_name(stream)));
-    for (const auto& worker : workers) {
+    for (std::size_t place = 0; place < workers.size(); ++place) {
+      const auto& worker = workers[place];
       const auto directory = attempt / std::to_string(worker.local_rank);
       fs::create_directory(directory);
-      logs[worker.local_rank].error_file = directory / "error.json";
+      logs[place].error_file = directory / "error.json";
       const auto route = route_stream(settings_, worker, stream);
-      auto& source = logs[worker.local_rank].streams.at(static_cast<std::size_t>(stream));
+      auto& source = logs[place].streams.at(static_cast<std::size_t>(stream));
       source.to_console = route.to_console;
       source.prefix = route.prefix;
       if (route.to_file) source.file.emplace(directory / text("{}.log", stream_name(stream)));
@@ -79,9 +80,9 @@ std::vector<WorkerLogs> LogTree::open_attempt(const std::string& run_id, int att
   } catch (const std::exception& error) {
     log::warn(text("cannot make the log files ({}), so all output goes to the console", error.what()));
   }
-  std::vector<WorkerLogs> logs(workers.size());
+  std::vector<WorkerLogs> logs;
   for (const auto& worker : workers) {
-    for (auto& source : logs[worker.local_rank].streams) source.to_console = is_shown(settings_, worker);
+    for (auto& source : logs.emplace_back().streams) source.to_console = is_shown(settings_, worker);
   }
   return logs;
 }

@@ -21,7 +21,11 @@ Usage:
 
 Examples:
   gpulaunch --nodes 3 train.py --epochs 2
-      Three nodes on this machine
+      Three nodes on this machine, or in an sbatch script, on three of its nodes
+  srun gpulaunch train.py
+      Every task of the step
+  gpulaunch --hosts gpu[1-3] train.py
+      Three machines, over ssh
   gpulaunch --nodes 3 --rdzv-endpoint 10.0.0.1:29400 train.py
       The same line on each of three machines, with a worker for each GPU
   gpulaunch --nnodes 2 --node-rank 0 --master-addr 10.0.0.1 --nproc-per-node 8 train.py

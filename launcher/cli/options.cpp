@@ -11,7 +11,9 @@ using enum Option::Kind;
 using enum OptionGroup;
 
 constexpr auto option_table = std::to_array<Option>({
-    {"nodes", ours, job, "N|MIN:MAX", "Get this many nodes: join the given endpoint, or else run them all here"},
+    {"nodes", ours, job, "N|MIN:MAX", "Get this many nodes: from an endpoint, Slurm, Kubernetes or ssh, or else here"},
+    {"hosts", ours, job, "A,B[1-4],...", "Start the nodes on these hosts, over ssh"},
+    {"hostfile", ours, job, "FILE", "The same, from an MPI or DeepSpeed host file"},
     {"local", ours, job, "", "Run all of --nodes on this machine, even under a scheduler"},
     {"nnodes", torchrun, job, "N|MIN:MAX", "The job's size, when this process is one of its nodes (1)"},
     {"nproc-per-node", torchrun, job, "N|gpu|cpu|auto", "Workers on this node (1; with --nodes, one for each GPU)"},
@@ -25,6 +27,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"join-timeout", ours, job, "SECONDS", "How long to wait for the other nodes (900)"},
     {"local-addr", torchrun, job, "HOST", "The address that others should use for this node's store"},
     {"standalone", torchrun, job, "", "One node, on a free port"},
+    {"token-file", ours, job, "FILE", "A secret that every node must hold. Or set GPULAUNCH_TOKEN"},
     {"store-allow", ours, job, "CIDR,...", "Admit only these networks, and this host, to the workers' store"},
     {"role", torchrun, job, "NAME", "The role of this node's workers (default)"},
     {"max-restarts", torchrun, job, "N", "Restarts of the whole job after a worker fails (0)"},

@@ -70,6 +70,7 @@ void read_node_count(const Lookup& given, RendezvousSettings& settings) {
     reject(*nodes, text("'{}' contradicts {} '{}'", nodes->value, nnodes->place, nnodes->value));
   }
   settings.get_nodes = nodes != nullptr && (nnodes == nullptr || nodes->source >= nnodes->source);
+  settings.has_count = nodes != nullptr || nnodes != nullptr;
   if (const auto* count = settings.get_nodes ? nodes : nnodes) settings.nodes = to_node_count(*count);
 }
 
@@ -93,9 +94,25 @@ void read_rdzv_conf(const Given& conf, RendezvousSettings& settings) {
   }
 }
 
+void read_host_sources(const Lookup& given, RendezvousSettings& settings) {
+  const auto* list = given("hosts");
+  const auto* file = given("hostfile");
+  if (list != nullptr && file != nullptr && list->source == file->source)
+    reject(*list, "this cannot be used with --hostfile");
+  const auto* strongest = list != nullptr && (file == nullptr || list->source > file->source) ? list : file;
+  if (strongest == nullptr) return;
+  if (settings.local || settings.standalone) {
+    if (strongest->source == Source::flag) reject(*strongest, "this cannot be used with --local or --standalone");
+    return;
+  }
+  (strongest == list ? settings.hosts : settings.host_file) = *strongest;
+}
+
 RendezvousSettings read_rendezvous(const Lookup& given) {
   RendezvousSettings settings{.local = given.on("local"), .standalone = given.on("standalone")};
   read_node_count(given, settings);
+  read_host_sources(given, settings);
+  if (const auto* file = given("token-file")) settings.token_file = *file;
   if (const auto* conf = given("rdzv-conf")) read_rdzv_conf(*conf, settings);
   if (const auto* backend = given("rdzv-backend")) settings.c10d = lower(backend->value) == "c10d";
   if (const auto* endpoint = given("rdzv-endpoint"); endpoint != nullptr && !settings.standalone) {
@@ -125,6 +142,7 @@ RendezvousSettings read_rendezvous(const Lookup& given) {
 void read_worker_count(const Given& count, WorkerSettings& settings) {
   const std::map<std::string, WorkersPer> words{
       {"gpu", WorkersPer::gpu}, {"cpu", WorkersPer::cpu}, {"auto", WorkersPer::gpu_or_cpu}};
+  settings.count_is_given = true;
   const auto word = lower(trim(count.value));
   if (const auto found = words.find(word); found != words.end()) {
     settings.per = found->second;
@@ -147,12 +165,23 @@ void read_stop_signals(WorkerSettings& settings, Strings& warnings) {
   }
 }
 
+// An image's command is often "python train.py".
+void take_interpreter(WorkerSettings& settings) {
+  auto& words = settings.entrypoint;
+  const auto name = words.size() > 1 ? fs::path(words.front()).filename().string() : "";
+  if (!name.starts_with("python") ||
+      name.find_first_not_of("0123456789.", std::string_view("python").size()) != std::string::npos)
+    return;
+  settings.python = words.front();
+  words.erase(words.begin());
+}
+
 Launch read_launch(const Lookup& given, const WorkerSettings& settings) {
   if (given.on("run-path")) return Launch::run_path;
   if (given.on("module") && given.on("no-python")) throw UsageError("--module and --no-python cannot be used together");
   if (given.on("module")) return Launch::module;
-  const bool names_a_program =
-      settings.exec && !settings.entrypoint.empty() && !settings.entrypoint.front().ends_with(".py");
+  const bool names_a_program = settings.exec && settings.python.empty() && !settings.entrypoint.empty() &&
+                               !settings.entrypoint.front().ends_with(".py");
   return given.on("no-python") || names_a_program ? Launch::program : Launch::script;
 }
 
@@ -160,6 +189,7 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   WorkerSettings settings{.entrypoint = std::move(entrypoint),
                           .exec = all.mode == Mode::run && given.on("exec"),
                           .virtual_local_rank = given.on("virtual-local-rank")};
+  if (all.mode == Mode::run && !given.on("no-python") && !given.on("module")) take_interpreter(settings);
   settings.launch = read_launch(given, settings);
   if (all.rendezvous.get_nodes || all.mode != Mode::run || settings.exec) settings.per = WorkersPer::gpu_if_any;
   if (const auto* count = given.even_if_empty("nproc-per-node")) read_worker_count(*count, settings);

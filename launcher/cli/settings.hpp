@@ -14,8 +14,11 @@
 
 namespace gpulaunch {
 
+inline constexpr const char* token_variable = "GPULAUNCH_TOKEN";
+
 struct RendezvousSettings {
   NodeCount nodes;
+  bool has_count = false;
   bool get_nodes = false;  // --nodes, and not --nnodes
   bool local = false;
   bool standalone = false;
@@ -31,6 +34,10 @@ struct RendezvousSettings {
   double last_call_seconds = 30;
   int max_restarts = 0;
   std::vector<Subnet> store_clients;
+  std::optional<Given> hosts;
+  std::optional<Given> host_file;
+  std::optional<Given> token_file;
+  std::string token;  // filled in by whoever may read that file
 };
 
 enum class Launch { script, module, run_path, program };
@@ -41,9 +48,11 @@ GPULAUNCH_JSON_ENUM(NumaBinding, "node", "socket", "exclusive", "core-complex")
 struct WorkerSettings {
   Strings entrypoint;
   Launch launch = Launch::script;
+  std::string python;  // when the command names one
   bool exec = false;
   WorkersPer per = WorkersPer::number;
   int count = 1;
+  bool count_is_given = false;
   std::string role = "default";
   std::optional<NumaBinding> numa_binding;
   bool virtual_local_rank = false;

@@ -47,7 +47,7 @@ std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, cons
   if (!query.program.empty()) return check_program(query.program, env);
   if (!query.script.empty() && !path_exists(query.script)) {
     const auto hint = find_on_path(query.script, env)
-                          ? "; to run a program from the PATH, add --no-python"
+                          ? "; to run a program from the PATH, add --no-python, or --exec if it starts its own workers"
                           : did_you_mean(query.script, {"doctor", "env", "topo", "snapshot"});
     return EntrypointProblem{exit_status::not_found, text("the script {} was not found{}", query.script, hint)};
   }
@@ -81,7 +81,8 @@ Inventory discover_hardware(const Tree& tree, const Environment& env, bool will_
 
 SystemDiscovery discover_system(const SystemQuery& query, const Environment& env) {
   auto inventory = discover_hardware(Tree(query.sysroot), env, query.will_connect);
-  inventory.python = choose_python(env, real_path("/proc/self/exe").parent_path());
+  inventory.python = query.python.empty() ? choose_python(env, real_path("/proc/self/exe").parent_path())
+                                          : PythonEnvironment{query.python, "the command"};
   auto problem = check_entrypoint(query, inventory.python, env);
   if (!problem && !inventory.python.executable.empty() && (query.wants_packages || inventory.nvidia.device_nodes > 0)) {
     find_packages(inventory.python, env, query.script.empty() ? real_path(".") : real_path(query.script).parent_path());

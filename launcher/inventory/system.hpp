@@ -11,10 +11,11 @@ struct SystemQuery {
   bool wants_packages = false;  // also asked for on a machine with a GPU, to find the NCCL that a job would load
   std::string script;           // a file for Python, to look for
   std::string program;          // or an executable
+  std::string python;           // when the command names one
   std::string sysroot;
   bool will_connect = false;  // to other nodes, for which a snapshot's addresses are of no use
 };
-GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program, sysroot, will_connect)
+GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program, python, sysroot, will_connect)
 
 // Why the entrypoint cannot start on this node.
 struct EntrypointProblem {

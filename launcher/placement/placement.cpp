@@ -2,6 +2,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/placement/schedulers.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -13,7 +14,8 @@ constexpr const char* loopback = "127.0.0.1";
 
 // A sign that the nodes were meant to be other machines, where quietly running them all here would waste a night.
 std::optional<std::string> sign_of_a_cluster(const Surroundings& here) {
-  if (here.env.contains("KUBERNETES_SERVICE_HOST")) return "this is a Kubernetes pod";
+  if (here.env.contains("KUBERNETES_SERVICE_HOST"))
+    return "this pod is not in an Indexed Job or JobSet with a subdomain, nor in a Kubeflow job";
   if (here.is_init) return "this is a container's first process";
   const auto master = value_of(here.env, "MASTER_ADDR");
   if (!master.empty() && !is_loopback_host(master) && master != here.host && !has(here.own_addresses, master)) {
@@ -33,8 +35,12 @@ std::optional<std::string> sign_of_a_cluster(const Surroundings& here) {
 }
 
 Placement on_this_machine(const RendezvousSettings& settings, const Surroundings& here) {
-  Placement placement{
-      .local_nodes = settings.nodes.max, .one_machine = true, .nodes = settings.nodes, .host = loopback};
+  Placement placement;
+  placement.nodes = settings.nodes;
+  placement.local_nodes = settings.nodes.max;
+  placement.one_machine = placement.loopback_only = placement.one_command = true;
+  placement.host = loopback;
+  placement.console = "this machine";
   // Under c10d, torchrun's MASTER_PORT is not the endpoint's, and several jobs may name the same endpoint.
   const auto port = settings.endpoint ? settings.endpoint->port : settings.master_port;
   if (port && !settings.c10d && !settings.standalone) {
@@ -80,11 +86,12 @@ std::string console_of(const Surroundings& here) {
 }
 
 Placement join_others(const RendezvousSettings& settings, const Surroundings& here) {
-  Placement placement{.nodes = settings.nodes,
-                      .node_rank = settings.node_rank,
-                      .run_id = settings.run_id.value_or(""),
-                      .scheduler_index = scheduler_index(here.env),
-                      .console = console_of(here)};
+  Placement placement;
+  placement.nodes = settings.nodes;
+  placement.node_rank = settings.node_rank;
+  placement.run_id = settings.run_id.value_or("");
+  placement.scheduler_index = scheduler_index(here.env);
+  placement.console = console_of(here);
   if (placement.run_id.empty()) placement.run_id = "none";
   if (settings.endpoint) {
     placement.host = settings.endpoint->host;
@@ -114,6 +121,88 @@ Placement join_others(const RendezvousSettings& settings, const Surroundings& he
   return placement;
 }
 
+// Below the kernel's own range, and apart from torchrun's. Another job may have the first, so there are several.
+std::vector<int> ports_for(const std::string& run_id) {
+  constexpr unsigned lowest = 20000;
+  constexpr unsigned range = 9000;
+  unsigned hash = 0;
+  for (const unsigned char letter : run_id) hash = hash * 131 + letter;
+  std::vector<int> ports;
+  for (unsigned step = 0; step < 4; ++step)
+    ports.push_back(static_cast<int>(lowest + (hash % range + step * 2003) % range));
+  return ports;
+}
+
+// --nodes counts machines, and each task is a node of ours.
+NodeCount count_gang(const RendezvousSettings& settings, const Gang& gang) {
+  if (!gang.tasks) return settings.nodes;
+  const int tasks = *gang.tasks;
+  const auto [least, most] = settings.nodes;
+  if (!settings.has_count || (least == most && (most == gang.machines || most == tasks))) return {tasks, tasks};
+  if (least > gang.machines || tasks % gang.machines != 0) {
+    throw UsageError(text("the job needs {}, and was started as {} on {}", counted(least, "node"),
+                          counted(tasks, "task"), counted(gang.machines, "machine")));
+  }
+  const int each = tasks / gang.machines;
+  return {least * each, std::min(most, gang.machines) * each};
+}
+
+Placement join_gang(RendezvousSettings settings, const Gang& gang, const Surroundings& here) {
+  const bool has_address = settings.endpoint || settings.master_addr;
+  const bool is_whole_job = !has_address || !settings.has_count || here.over_ssh;
+  if (is_whole_job) settings.nodes = count_gang(settings, gang);
+  Placement placement;
+  if (has_address) {
+    placement = join_others(settings, here);
+  } else {
+    placement.nodes = settings.nodes;
+    placement.node_rank = settings.node_rank;
+    placement.run_id = settings.run_id.value_or(gang.run_id.empty() ? "none" : gang.run_id);
+    placement.hosting = gang.is_first ? Hosting::always : Hosting::leave_to_others;
+    placement.loopback_only = gang.machines == 1;
+    placement.host = placement.loopback_only ? loopback : gang.first_host;
+    const auto port = settings.master_port > 0 ? settings.master_port : gang.port;
+    placement.port_is_promised = port || gang.run_id.empty();
+    if (!placement.port_is_promised) placement.other_ports = ports_for(gang.run_id);
+    placement.port = placement.port_is_promised ? port.value_or(c10d_port) : placement.other_ports.back();
+    if (!placement.port_is_promised) placement.other_ports.pop_back();
+  }
+  placement.scheduler_index = gang.index;
+  placement.console = gang.console.empty() ? console_of(here) : gang.console;
+  placement.one_command = is_whole_job && !gang.console.empty();
+  placement.task = gang.on_host;
+  placement.counted_by_scheduler = !settings.has_count;
+  return placement;
+}
+
+std::optional<Gang> find_gang(const RendezvousSettings& settings, const Surroundings& here) {
+  if (const auto& node = here.over_ssh)
+    return Gang{node->count, node->count, node->index, node->first_host, node->index == 0, {}, node->run_id, {}, "ssh"};
+  const bool is_torchruns = (settings.endpoint || settings.master_addr) && settings.has_count && !settings.get_nodes;
+  if (is_torchruns || settings.local) return std::nullopt;
+  if (auto gang = slurm_gang(here.env)) return gang;
+  // Nothing tells a Job's pod how many there are, and without a count it may be one run of a sweep.
+  auto gang = pod_gang(here);
+  return gang && (gang->tasks || settings.has_count) ? gang : std::nullopt;
+}
+
+Placement start_elsewhere(Starter starter, const RendezvousSettings& settings, int available,
+                          const Surroundings& here) {
+  Placement placement;
+  placement.starter = starter;
+  placement.nodes = settings.has_count ? settings.nodes : NodeCount{available, available};
+  placement.nodes_to_start = std::min(available, placement.nodes.max);
+  placement.run_id = here.fresh_id;
+  if (available < placement.nodes.min) {
+    throw UsageError(text("the job needs {}, and {} {}. To run them all on this machine, use --local",
+                          counted(placement.nodes.min, "node"),
+                          starter == Starter::ssh ? "the list of hosts has" : "this Slurm allocation has", available));
+  }
+  if (starter == Starter::ssh)
+    placement.hosts.assign(here.hosts.begin(), here.hosts.begin() + placement.nodes_to_start);
+  return placement;
+}
+
 }  // namespace
 
 Placement place(const Settings& settings, const Surroundings& here) {
@@ -122,16 +211,31 @@ Placement place(const Settings& settings, const Surroundings& here) {
   if (rendezvous.standalone && rendezvous.nodes.min > 1) {
     throw UsageError(text("--standalone is one node, but the node count is {}", rendezvous.nodes.min));
   }
-  if (rendezvous.standalone || rendezvous.nodes.max == 1) {
+  if (!here.hosts.empty()) return start_elsewhere(Starter::ssh, rendezvous, static_cast<int>(here.hosts.size()), here);
+  const bool is_alone = rendezvous.standalone || (rendezvous.has_count && rendezvous.nodes.max == 1) ||
+                        (here.over_ssh && here.over_ssh->count == 1);
+  if (const auto gang = is_alone ? std::nullopt : find_gang(rendezvous, here)) {
+    auto placement = join_gang(rendezvous, *gang, here);
+    placement.answers_for_slurm = gang->console.starts_with("srun");
+    return placement;
+  }
+  if (is_alone || !rendezvous.has_count) {
     auto alone = rendezvous;
     alone.nodes = {};
-    return on_this_machine(alone, here);
+    auto placement = on_this_machine(alone, here);
+    placement.counted_by_scheduler = here.over_ssh && !rendezvous.has_count;
+    placement.answers_for_slurm = rendezvous.get_nodes;
+    return placement;
   }
-  const bool has_endpoint = rendezvous.endpoint || rendezvous.master_addr || rendezvous.node_rank;
   if (rendezvous.local && !rendezvous.get_nodes)
     throw UsageError("--local goes with --nodes; with --nnodes this process is one node");
-  return rendezvous.get_nodes && (rendezvous.local || !has_endpoint) ? start_all_here(settings, here)
-                                                                     : join_others(rendezvous, here);
+  const bool has_endpoint = rendezvous.endpoint || rendezvous.master_addr || rendezvous.node_rank;
+  if (!rendezvous.get_nodes || (has_endpoint && !rendezvous.local)) return join_others(rendezvous, here);
+  if (const int allocated = allocated_nodes(here.env); allocated > 0 && !rendezvous.local)
+    return start_elsewhere(Starter::srun, rendezvous, allocated, here);
+  auto placement = start_all_here(settings, here);
+  placement.answers_for_slurm = true;
+  return placement;
 }
 
 }  // namespace gpulaunch

@@ -19,30 +19,20 @@ namespace {
 // An agent has already waited for whatever it could not kill, and has named it.
 constexpr auto second_look = 100ms;
 
-std::vector<int> with_child_signal(std::vector<int> signals) {
-  signals.push_back(SIGCHLD);
-  return signals;
-}
-
-// The count of arguments, the arguments and the environment, each ended by a NUL.
-Command read_exec_request(const std::string& request) {
-  const auto fields = split(std::string_view(request).substr(0, request.size() - 1), '\0');
-  const auto arguments = fields.begin() + 1 + parse_integer(fields.front()).value_or(0);
-  Command command{.argv = {fields.begin() + 1, arguments}};
-  for (auto field = arguments; field != fields.end(); field += 2) command.env[*field] = *(field + 1);
-  return command;
-}
-
 }  // namespace
 
-std::string exec_request(const Command& command) {
-  std::string request = std::to_string(command.argv.size()) + '\0';
-  for (const auto& argument : command.argv) request += argument + '\0';
-  for (const auto& [name, value] : command.env) request.append(name + '\0').append(value + '\0');
-  return request;
+int common_status(const std::vector<int>& statuses, bool independent) {
+  // Only a job that succeeded gives a node 0. The last two may be a node's own, in a job that went on without it.
+  const auto weight = [&](int status) {
+    if (status == exit_status::success) return independent ? 4 : 0;
+    return 1 + static_cast<int>(status == exit_status::job_broken) +
+           2 * static_cast<int>(status == exit_status::check_failed);
+  };
+  return *std::ranges::min_element(statuses, {}, weight);
 }
 
-Keeper::Keeper(const std::vector<int>& forwarded_signals) : signals_(with_child_signal(forwarded_signals)) {
+Keeper::Keeper(const std::vector<int>& forwarded_signals, Fd control)
+    : signals_(with_child_signal(forwarded_signals)), control_(std::move(control)) {
   // A closed pipe or a file size limit must come back as an error from write.
   block_signals({SIGPIPE, SIGXFSZ});
   become_subreaper();
@@ -58,6 +48,7 @@ std::optional<Fd> Keeper::fork_agent() {
   }
   // A sibling's link must close when the keeper dies, so no copy of it may stay here.
   agents_.clear();
+  control_.reset();
   ::setsid();
   become_subreaper();
   // Under another name, `pkill -9 gpulaunch` leaves one of the two to clear up.
@@ -67,26 +58,34 @@ std::optional<Fd> Keeper::fork_agent() {
 
 int Keeper::keep() {
   while (!std::ranges::all_of(agents_, [](const Agent& agent) { return agent.status.has_value(); })) wait_for_events();
-  if (agent_was_killed_) return exit_status::job_broken;
   for (auto& agent : agents_) {
     while (agent.link) read_link(agent);
-    if (agent.status == 0 && !agent.said.empty()) {
-      ::prctl(PR_SET_CHILD_SUBREAPER, 0);
-      // A pending SIGPIPE from a closed console would kill the program as soon as the mask is lifted.
-      std::ignore = SignalFd({SIGPIPE}).next();
-      exec(read_exec_request(agent.said));
-    }
+    if (agent.status == 0 && !agent.said.empty()) return hand_over(decode_command(agent.said));
   }
-  // The nodes of a job end alike, but for those that were left out of it.
-  const auto* in_job =
-      find_by(agents_, [](const Agent& agent) { return agent.status != exit_status::check_failed; }, true);
-  return (in_job != nullptr ? *in_job : agents_.front()).status.value_or(exit_status::internal_error);
+  return common_status(
+      collect(agents_, [](const Agent& agent) { return agent.status.value_or(exit_status::internal_error); }));
+}
+
+int Keeper::hand_over(const Command& command) {
+  if (control_) {
+    // Somebody has to hear the starter's signals, and see it go.
+    agents_.clear();
+    auto& program = agents_.emplace_back(Agent{spawn(command)});
+    while (!program.status) wait_for_events();
+    return *program.status;
+  }
+  ::prctl(PR_SET_CHILD_SUBREAPER, 0);
+  // A pending SIGPIPE from a closed console would kill the program as soon as the mask is lifted.
+  std::ignore = SignalFd({SIGPIPE}).next();
+  exec(command);
 }
 
 void Keeper::wait_for_events() {
   std::vector<pollfd> watched{{signals_.get(), POLLIN, 0}};
   for (const auto& agent : agents_) watched.push_back({agent.link.get(), POLLIN, 0});
+  watched.push_back({control_.get(), POLLIN, 0});
   ::poll(watched.data(), watched.size(), -1);
+  if (watched.back().revents != 0) read_control();
   for (std::size_t i = 0; i < agents_.size(); ++i) {
     if (watched[i + 1].revents != 0) read_link(agents_[i]);
   }
@@ -97,6 +96,17 @@ void Keeper::wait_for_events() {
       tell_agents(static_cast<char>(*signal));
     }
   }
+}
+
+void Keeper::read_control() {
+  char byte = 0;
+  if (::read(control_.get(), &byte, 1) == 1) {
+    tell_agents(byte);
+    return;
+  }
+  // The agents clear up when we are gone, but a program that took their place would not.
+  if (!agents_.front().link) kill_descendants(spared_);
+  ::_exit(exit_status::job_broken);
 }
 
 void Keeper::read_link(Agent& agent) {
@@ -110,7 +120,13 @@ void Keeper::read_link(Agent& agent) {
 }
 
 void Keeper::tell_agents(char byte) {
-  for (const auto& agent : agents_) ::send(agent.link.get(), &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  for (const auto& agent : agents_) {
+    if (agent.link) {
+      ::send(agent.link.get(), &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    } else if (!agent.status && byte != sibling_agent_ended) {
+      ::kill(agent.pid, byte);
+    }
+  }
 }
 
 void Keeper::reap() {
@@ -120,8 +136,7 @@ void Keeper::reap() {
     auto* agent = find_by(agents_, &Agent::pid, pid);
     if (agent == nullptr) continue;
     const auto status = ExitStatus::from_wait(wait_status);
-    agent->status = status.as_shell_status();
-    if (status.signal != 0) agent_was_killed_ = true;
+    agent->status = status.signal != 0 ? exit_status::job_broken : status.code;
     if (!status.succeeded()) tell_agents(sibling_agent_ended);
 
     auto spared = spared_;

@@ -15,12 +15,15 @@ namespace gpulaunch {
 
 // The keeper sends an agent single bytes: a signal's number, or this.
 inline constexpr char sibling_agent_ended = 0;
-// What an agent writes back before it exits, to have the keeper replace itself with the command.
-std::string exec_request(const Command& command);
 
+// The job's status, from its nodes'. They are `independent` when other programs took their places.
+int common_status(const std::vector<int>& statuses, bool independent = false);
+
+// An agent that writes an encoded command back before it exits has the keeper replace itself with that.
 class Keeper {
  public:
-  explicit Keeper(const std::vector<int>& forwarded_signals);
+  // `control`, where there is one, is read like signals, and its end ends the node.
+  Keeper(const std::vector<int>& forwarded_signals, Fd control);
 
   // In the new agent, returns its link to the keeper; in the keeper, nothing.
   std::optional<Fd> fork_agent();
@@ -35,16 +38,18 @@ class Keeper {
     std::optional<int> status;
   };
 
+  int hand_over(const Command& command);
   void wait_for_events();
+  void read_control();
   void tell_agents(char byte);
   void reap();
   static void read_link(Agent& agent);
 
   SignalFd signals_;
+  Fd control_;
   std::vector<Agent> agents_;
   // Children from before our exec, such as the `tee` of a shell's process substitution, are not the job's.
   std::set<pid_t> spared_;
-  bool agent_was_killed_ = false;
 };
 
 }  // namespace gpulaunch

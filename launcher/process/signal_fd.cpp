@@ -24,6 +24,11 @@ void block_signals(const std::vector<int>& signals) {
   for (const int signal : signals) ::sigaction(signal, &by_default, nullptr);
 }
 
+std::vector<int> with_child_signal(std::vector<int> signals) {
+  signals.push_back(SIGCHLD);
+  return signals;
+}
+
 SignalFd::SignalFd(const std::vector<int>& signals) {
   block_signals(signals);
   const auto set = signal_set(signals);

@@ -20,5 +20,6 @@ class SignalFd {
 };
 
 void block_signals(const std::vector<int>& signals);
+std::vector<int> with_child_signal(std::vector<int> signals);
 
 }  // namespace gpulaunch

@@ -90,6 +90,23 @@ class PreparedExec {
 
 }  // namespace
 
+// The count of arguments, the arguments, and each variable's name and value, all ended by a NUL.
+std::string encode_command(const Command& command) {
+  std::string bytes = std::to_string(command.argv.size()) + '\0';
+  for (const auto& argument : command.argv) bytes += argument + '\0';
+  for (const auto& [name, value] : command.env) bytes.append(name + '\0').append(value + '\0');
+  return bytes;
+}
+
+Command decode_command(std::string_view bytes) {
+  const auto fields = split(bytes, '\0');
+  const std::size_t arguments = parse_integer(fields.at(0)).value_or(0);
+  Command command;
+  for (std::size_t at = 1; at <= arguments; ++at) command.argv.push_back(fields.at(at));
+  for (auto at = arguments + 1; at + 1 < fields.size(); at += 2) command.env[fields[at]] = fields[at + 1];
+  return command;
+}
+
 pid_t spawn(const Command& command) {
   PreparedExec prepared(command);
   const pid_t parent = ::getpid();

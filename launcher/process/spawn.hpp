@@ -18,6 +18,10 @@ struct Command {
   std::vector<int> cpus;  // empty keeps our affinity
 };
 
+// Its arguments and environment, byte for byte.
+std::string encode_command(const Command& command);
+Command decode_command(std::string_view bytes);
+
 // Starts a child in a session of its own, which the kernel kills when the calling thread ends. Does not wait for the
 // exec, which may hang on a slow file system: a child that cannot exec says why on stderr and exits 126 or 127.
 pid_t spawn(const Command& command);

@@ -13,7 +13,7 @@ std::string address_text(const Tcp::endpoint& endpoint) {
 }
 
 Channel::Channel(Loop& loop, Tcp::socket socket)
-    : loop_(loop), socket_(std::move(socket)), alarm_(loop), changed_(loop) {
+    : loop_(loop), socket_(std::move(socket)), alarm_(loop), changed_(loop), frame_limit_(wire::max_opening_frame) {
   ErrorCode ignored;
   socket_.set_option(Tcp::no_delay(true), ignored);
   local_address_ = address_text(socket_.local_endpoint(ignored));
@@ -24,6 +24,15 @@ void Channel::send(std::string_view bytes) {
   if (!socket_.is_open()) return;
   queued_ += bytes;
   if (std::exchange(idle_, false)) start(loop_, write_queued(shared_from_this()));
+}
+
+void Channel::send_frame(std::string_view body) {
+  send(wire::header(body.size() + (seal_ ? Seal::overhead : 0)));
+  if (seal_) {
+    send(seal_->close(body));
+  } else {
+    send(body);
+  }
 }
 
 Async<> Channel::write_queued(std::shared_ptr<Channel> self) {
@@ -51,10 +60,15 @@ Async<std::optional<std::string>> Channel::read_exactly(std::size_t size) {
   co_return bytes;
 }
 
-Async<std::optional<std::string>> Channel::read_frame(std::function<std::size_t()> limit) {
+Async<std::optional<std::string>> Channel::read_frame() {
   const auto header = co_await read_exactly(wire::header_size);
-  if (!header || wire::read_length(*header) > limit()) co_return std::nullopt;
-  co_return co_await read_exactly(wire::read_length(*header));
+  if (!header || wire::read_length(*header) > frame_limit_) co_return std::nullopt;
+  auto body = co_await read_exactly(wire::read_length(*header));
+  if (body && seal_) {
+    body = seal_->open(*body);
+    saw_forgery_ = !body;
+  }
+  co_return body;
 }
 
 Async<> Channel::flush(Instant deadline) { co_await changed_.wait_for(idle_, deadline); }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "launcher/base/async.hpp"
+#include "launcher/rendezvous/seal.hpp"
 
 namespace gpulaunch {
 
@@ -15,10 +16,15 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // Never waits: the bytes are queued, and dropped if the connection is gone.
   void send(std::string_view bytes);
+  void send_frame(std::string_view body);
   // Both give nothing once the connection has closed.
   Async<std::optional<std::string>> read_exactly(std::size_t size);
-  // Also gives nothing for a frame longer than limit(), which is asked when the frame's length arrives.
-  Async<std::optional<std::string>> read_frame(std::function<std::size_t()> limit);
+  // Also gives nothing for a frame that is forged, or over the limit in force when its length arrives.
+  Async<std::optional<std::string>> read_frame();
+  void limit_frames(std::size_t bytes) { frame_limit_ = bytes; }
+  // Every frame from now on.
+  void seal(const Seal& seal) { seal_ = seal; }
+  [[nodiscard]] bool saw_forgery() const { return saw_forgery_; }
 
   // Until all that is queued has gone to the kernel.
   Async<> flush(Instant deadline);
@@ -40,6 +46,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::string peer_address_;
   std::string queued_;
   bool idle_ = true;
+  std::size_t frame_limit_;
+  std::optional<Seal> seal_;
+  bool saw_forgery_ = false;
 };
 
 // Numeric, with an IPv4 peer of a dual-stack socket in its IPv4 form.

@@ -4,7 +4,7 @@
 
 #include "launcher/base/address.hpp"
 #include "launcher/base/ranges.hpp"
-#include "launcher/base/status.hpp"
+#include "launcher/rendezvous/handshake.hpp"
 #include "launcher/rendezvous/wire.hpp"
 
 namespace gpulaunch {
@@ -75,25 +75,17 @@ Async<Connection> connect_to(Loop& loop, Strings addresses, int port) {
   co_return connection;
 }
 
-Async<Connection> dial_server(Loop& loop, Strings addresses, int port, Duration greeting_time) {
+Async<Connection> dial_server(Loop& loop, Strings addresses, int port, Caller caller, Duration greeting_time) {
   auto connection = co_await connect_to(loop, std::move(addresses), port);
   if (!connection.channel) co_return connection;
   connection.channel->close_at(Clock::now() + greeting_time);
-  connection.channel->send(wire::greeting());
-  const auto greeting = co_await connection.channel->read_exactly(wire::greeting_size);
+  const auto reception = co_await greet_server(*connection.channel, caller.token, caller.hello);
   connection.channel->stay_open();
-  const auto version = wire::greeted_version(greeting.value_or(""));
-  if (!version) {
-    connection.channel.reset();
-    connection.problem = "something that is not gpulaunch listens there";
-    connection.stranger = true;
-  } else if (*version != wire::version) {
-    throw LaunchError(
-        exit_status::job_broken,
-        text("the rendezvous server speaks protocol version {} and this gpulaunch speaks {}. Run the same "
-             "release on every node",
-             *version, wire::version));
-  }
+  connection.channel->limit_frames(wire::max_leader_frame);
+  if (!reception.welcome) connection.channel.reset();
+  connection.welcome = reception.welcome.value_or(message::Welcome());
+  connection.problem = reception.problem;
+  connection.refused = reception.refused;
   co_return connection;
 }
 

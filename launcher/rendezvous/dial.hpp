@@ -1,27 +1,30 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
-#include "launcher/base/async.hpp"
 #include "launcher/base/text.hpp"
 #include "launcher/rendezvous/channel.hpp"
+#include "launcher/rendezvous/messages.hpp"
 
 namespace gpulaunch {
 
-// Numeric addresses of both families, IPv4 first; none when the name does not resolve by the deadline.
-// Numbers and "localhost" need no name service.
-Async<Strings> resolve_host(Loop& loop, std::string host, Instant deadline);
-
 struct Connection {
-  std::shared_ptr<Channel> channel;  // null on failure
+  std::shared_ptr<Channel> channel;  // null when it failed
   std::string problem;
-  bool stranger = false;  // something accepted the connection, and it is not a gpulaunch server
+  bool refused = false;  // by a gpulaunch, for its version or its token
+  message::Welcome welcome;
 };
 
-// The first address that accepts a TCP connection.
+struct Caller {
+  std::string token;
+  message::Hello hello;
+};
+
+// Numeric addresses, IPv4 first. Empty when the name does not resolve by the deadline.
+Async<Strings> resolve_host(Loop& loop, std::string host, Instant deadline);
+// Tries each address in turn.
 Async<Connection> connect_to(Loop& loop, Strings addresses, int port);
-// The same, and exchanges greetings. Throws LaunchError when the server speaks another version of the protocol.
-Async<Connection> dial_server(Loop& loop, Strings addresses, int port, Duration greeting_time);
+// The same, and then the handshake.
+Async<Connection> dial_server(Loop& loop, Strings addresses, int port, Caller caller, Duration greeting_time);
 
 }  // namespace gpulaunch

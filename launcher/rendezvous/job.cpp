@@ -176,7 +176,9 @@ void Job::on(MemberId from, const message::Verdict& verdict) {
 void Job::leave_out(const std::vector<int>& ranks) {
   for (const int rank : ranks) {
     if (rank < 0 || rank >= std::ssize(order_) || !is_member(order_[rank])) continue;
-    send(order_[rank], message::End{exit_status::check_failed, "this node failed a check and is left out of the job"});
+    send(order_[rank],
+         message::End{
+             exit_status::check_failed, "this node failed a check and is left out of the job", {}, false, true});
     roster_.remove(order_[rank]);
   }
   if (roster_.size() >= terms_.min_nodes) {

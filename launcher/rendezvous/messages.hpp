@@ -10,6 +10,15 @@
 
 namespace gpulaunch::message {
 
+// A connection's first frame, and the answer.
+struct Hello {
+  std::string run_id;
+};
+
+struct Welcome {
+  std::string run_id;  // of the one job that this server has
+};
+
 // The hosting node's terms are the job's. A node that differs in the first four is refused.
 struct Terms {
   std::string run_id;
@@ -33,6 +42,7 @@ struct Join {
   std::optional<int> scheduler_index;
   std::string console;  // equal for nodes whose stderr ends up in one place
   bool hosts_server = false;
+  bool shares_host = false;  // with other tasks of the scheduler's, and its workers see them as one node
   double grace_seconds = 30;
   double decision_seconds = 60;  // the longest that it may think between rounds, as leader
   std::string payload;
@@ -112,6 +122,9 @@ struct Assigned {
   std::string run_id;
   std::string server_host;
   int max_restarts = 0;
+  // The node, as its workers see it.
+  int group_rank = 0;
+  int groups = 1;
 };
 
 struct RosterEntry {
@@ -175,6 +188,7 @@ struct End {
   std::string reason;
   std::optional<Failure> failure;
   bool told_by_another = false;  // that shares this node's console
+  bool left_out = false;         // and the job goes on
 };
 
 using ToAgent = std::variant<Refused, Waiting, Assigned, Lead, Task, Offers, Halt, Results, Checked, Start, Stop, End>;

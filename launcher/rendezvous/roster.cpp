@@ -94,6 +94,8 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
   std::vector<message::Assigned> places;
   std::map<std::string, int> role_sizes;
   int world_size = 0;
+  std::map<std::string, int> group_of_host;
+  int groups = 0;
   for (const auto id : order) {
     const auto& join = members_.at(id);
     places.push_back({.node_rank = static_cast<int>(places.size()),
@@ -103,11 +105,15 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
                       .run_id = terms_.run_id,
                       .server_host = terms_.server_host,
                       .max_restarts = terms_.max_restarts});
+    const int group = join.shares_host ? group_of_host.emplace(join.host, groups).first->second : groups;
+    places.back().group_rank = group;
+    groups = std::max(groups, group + 1);
     world_size += join.workers;
     role_sizes[join.role] += join.workers;
   }
   for (auto& place : places) {
     place.world_size = world_size;
+    place.groups = groups;
     place.role_world_size = role_sizes[members_.at(order[place.node_rank]).role];
   }
   return places;

@@ -2,6 +2,7 @@
 
 #include "launcher/base/socket.hpp"
 #include "launcher/base/text.hpp"
+#include "launcher/rendezvous/handshake.hpp"
 #include "launcher/rendezvous/wire.hpp"
 #include "launcher/report/log.hpp"
 
@@ -17,8 +18,11 @@ bool is_wildcard(const Fd& listener) {
 
 }  // namespace
 
-Server::Server(Loop& loop, Fd listener, const message::Terms& terms, std::vector<Subnet> store_clients)
+Server::Server(Loop& loop, Fd listener, const message::Terms& terms, std::string token,
+               std::vector<Subnet> store_clients)
     : loop_(loop),
+      token_(std::move(token)),
+      run_id_(terms.run_id),
       job_(terms, Clock::now()),
       store_(loop, std::move(store_clients)),
       alarm_(loop),
@@ -74,26 +78,15 @@ Async<> Server::route(Tcp::socket socket) {
 
 Async<> Server::serve_agent(std::shared_ptr<Channel> channel, Instant handshake_deadline) {
   channel->close_at(handshake_deadline);
-  const auto greeting = co_await channel->read_exactly(wire::greeting_size);
-  const auto version = wire::greeted_version(greeting.value_or(""));
-  if (!version) co_return;
-  channel->send(wire::greeting());
-  if (*version != wire::version) {
-    log::warn(text("refused a node at {}: it speaks protocol {} and this gpulaunch speaks {}", channel->peer_address(),
-                   *version, wire::version));
-    // Closing with its bytes unread would reset the connection, and the greeting could be lost.
-    channel->close_at(Clock::now() + farewell_time);
-    co_await channel->read_exactly(wire::max_member_frame);
-    co_return;
-  }
+  const auto hello = co_await greet_client(*channel, token_);
+  if (!hello) co_return;
+  channel->send_frame(wire::encode(message::Welcome{run_id_}));
+  channel->limit_frames(wire::max_member_frame);
 
   const MemberId id = ++last_id_;
   channels_.emplace(id, channel);
-  const std::function<std::size_t()> limit = [this, id] {
-    return job_.is_leader(id) ? wire::max_leader_frame : wire::max_member_frame;
-  };
   while (true) {
-    const auto body = co_await channel->read_frame(limit);
+    const auto body = co_await channel->read_frame();
     if (!body) break;
     std::optional<message::ToServer> incoming;
     try {
@@ -129,7 +122,8 @@ void Server::perform(const Actions& actions) {
 void Server::perform(const action::Send& send) {
   const auto found = channels_.find(send.to);
   if (found == channels_.end()) return;
-  found->second->send(wire::frame(send.message));
+  if (std::holds_alternative<message::Lead>(send.message)) found->second->limit_frames(wire::max_leader_frame);
+  found->second->send_frame(wire::encode(send.message));
   if (const auto* refusal = std::get_if<message::Refused>(&send.message)) {
     log::warn(text("refused a node at {}: {}", found->second->peer_address(), refusal->reason));
     found->second->close_at(Clock::now() + farewell_time);

@@ -15,7 +15,7 @@ namespace gpulaunch {
 // Carries a Job's messages over TCP, and serves the workers' store on the same port.
 class Server {
  public:
-  Server(Loop& loop, Fd listener, const message::Terms& terms, std::vector<Subnet> store_clients);
+  Server(Loop& loop, Fd listener, const message::Terms& terms, std::string token, std::vector<Subnet> store_clients);
 
   [[nodiscard]] int port() const { return port_; }
   [[nodiscard]] bool store_was_used() const { return store_.was_used(); }
@@ -37,6 +37,8 @@ class Server {
   void perform(action::ReleasePort);
 
   Loop& loop_;
+  std::string token_;
+  std::string run_id_;
   Job job_;
   StoreService store_;
   Alarm alarm_;

@@ -7,10 +7,12 @@
 namespace gpulaunch::message {
 
 GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
+GPULAUNCH_JSON(Hello, run_id)
+GPULAUNCH_JSON(Welcome, run_id)
 GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
                server_rank)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
-               grace_seconds, decision_seconds, payload)
+               shares_host, grace_seconds, decision_seconds, payload)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)
 GPULAUNCH_JSON(Group, nodes, payloads)
@@ -22,7 +24,7 @@ GPULAUNCH_JSON(Signalled, signal, kill)
 GPULAUNCH_JSON(Refused, reason)
 GPULAUNCH_JSON(Waiting, summary)
 GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
-               server_host, max_restarts)
+               server_host, max_restarts, group_rank, groups)
 GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload)
 GPULAUNCH_JSON(Lead, nodes)
 GPULAUNCH_JSON(Task, round, index, group_size, payload)
@@ -32,7 +34,7 @@ GPULAUNCH_JSON(Results, groups)
 GPULAUNCH_JSON(Checked, payload)
 GPULAUNCH_JSON(Start, attempt, after)
 GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
-GPULAUNCH_JSON(End, status, reason, failure, told_by_another)
+GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out)
 
 }  // namespace gpulaunch::message
 
@@ -47,17 +49,11 @@ constexpr auto to_agent_names = std::to_array<std::string_view>(
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
-std::string big_endian(std::uint32_t number) {
-  const std::uint32_t swapped = htonl(number);
-  return {reinterpret_cast<const char*>(&swapped), sizeof swapped};
-}
-
 template <class Variant, class Names>
-std::string encode(const Variant& outgoing, const Names& names) {
+std::string encode_variant(const Variant& outgoing, const Names& names) {
   Json json = std::visit([](const auto& alternative) { return Json(alternative); }, outgoing);
   json["type"] = names.at(outgoing.index());
-  const auto body = dump_json(json);
-  return big_endian(body.size()) + body;
+  return dump_json(json);
 }
 
 template <class Variant, std::size_t Index = 0, class Names>
@@ -72,7 +68,12 @@ Variant decode(const Json& json, const Names& names) {
 
 }  // namespace
 
-std::string greeting() { return std::string(magic) + big_endian(version); }
+std::string header(std::size_t length) {
+  const std::uint32_t swapped = htonl(length);
+  return {reinterpret_cast<const char*>(&swapped), sizeof swapped};
+}
+
+std::string greeting() { return std::string(magic) + header(version); }
 
 std::optional<std::uint32_t> greeted_version(std::string_view bytes) {
   if (bytes.size() != greeting_size || !bytes.starts_with(magic)) return std::nullopt;
@@ -85,8 +86,13 @@ std::uint32_t read_length(std::string_view header) {
   return ntohl(swapped);
 }
 
-std::string frame(const message::ToServer& outgoing) { return encode(outgoing, to_server_names); }
-std::string frame(const message::ToAgent& outgoing) { return encode(outgoing, to_agent_names); }
+std::string encode(const message::Hello& hello) { return dump_json(hello); }
+std::string encode(const message::Welcome& welcome) { return dump_json(welcome); }
+std::string encode(const message::ToServer& outgoing) { return encode_variant(outgoing, to_server_names); }
+std::string encode(const message::ToAgent& outgoing) { return encode_variant(outgoing, to_agent_names); }
+
+message::Hello read_hello(std::string_view body) { return parse_json(body).get<message::Hello>(); }
+message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
 
 message::ToServer read_to_server(std::string_view body) {
   return decode<message::ToServer>(parse_json(body), to_server_names);

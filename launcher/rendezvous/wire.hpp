@@ -1,5 +1,5 @@
-// Each side opens with a greeting, whose form never changes, and then sends frames: a 32-bit big-endian length and
-// that many bytes of JSON.
+// Each side opens with a greeting, whose form never changes, and after the handshake sends frames: a 32-bit
+// big-endian length and that many bytes of JSON, sealed when there is a token.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@ inline constexpr std::uint32_t version = 1;
 inline constexpr std::string_view magic = "GPUL";
 inline constexpr std::size_t greeting_size = 8;
 inline constexpr std::size_t header_size = 4;
+inline constexpr std::size_t max_opening_frame = 8U << 10U;
 inline constexpr std::size_t max_member_frame = 4U << 20U;
 // The leader's frames describe every node.
 inline constexpr std::size_t max_leader_frame = 512U << 20U;
@@ -21,11 +22,16 @@ inline constexpr std::size_t max_leader_frame = 512U << 20U;
 std::string greeting();
 // The peer's protocol version, or nothing when the bytes are not a greeting.
 std::optional<std::uint32_t> greeted_version(std::string_view bytes);
+std::string header(std::size_t length);
 std::uint32_t read_length(std::string_view header);
 
-std::string frame(const message::ToServer& outgoing);
-std::string frame(const message::ToAgent& outgoing);
-// Both take a frame's body, and throw when it is malformed.
+std::string encode(const message::Hello& hello);
+std::string encode(const message::Welcome& welcome);
+std::string encode(const message::ToServer& outgoing);
+std::string encode(const message::ToAgent& outgoing);
+// All take a frame's body, and throw when it is malformed.
+message::Hello read_hello(std::string_view body);
+message::Welcome read_welcome(std::string_view body);
 message::ToServer read_to_server(std::string_view body);
 message::ToAgent read_to_agent(std::string_view body);
 

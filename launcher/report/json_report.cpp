@@ -31,8 +31,7 @@ Json json_report(const LaunchOutcome& outcome) {
 Json torchelastic_error(const LaunchOutcome& outcome, std::time_t now) {
   const auto ending = outcome.ending.value_or(message::End());
   const auto failure = ending.failure.value_or(Failure());
-  auto lines = describe_ending(ending);
-  for (const auto& line : describe_findings(outcome.findings, outcome)) lines.push_back(line.words);
+  const auto lines = describe_cause(outcome);
   const auto headline = lines.empty() ? "" : lines.front();
   return {{"message",
            {{"message", failure.exception.empty() ? headline : failure.exception},

@@ -118,6 +118,14 @@ Strings describe_ending(const message::End& ending) {
   return ending.reason.empty() ? Strings() : Strings{ending.reason};
 }
 
+Strings describe_cause(const LaunchOutcome& outcome) {
+  auto lines = describe_ending(outcome.ending.value_or(message::End()));
+  for (const auto& line : describe_findings(outcome.findings, outcome)) {
+    if (line.important) lines.push_back(line.words);
+  }
+  return lines;
+}
+
 Rows check_rows(const LaunchOutcome& outcome) {
   Strings plugins;
   for (const auto& check : outcome.summaries) add_once(plugins, check.plugin);

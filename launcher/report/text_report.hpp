@@ -21,6 +21,8 @@ Strings describe_variables(const LaunchOutcome& outcome);
 std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchOutcome& outcome);
 Strings describe_failure(const Failure& failure);
 Strings describe_ending(const message::End& ending);
+// The ending, and then the errors and warnings.
+Strings describe_cause(const LaunchOutcome& outcome);
 
 // Findings that differ only in their node, as one.
 struct SharedFinding {

@@ -78,6 +78,11 @@ class Lab:
         )
         return self.namespaces[-1]
 
+    def engine(self):
+        """For a container engine: no network, and private mounts."""
+        self.namespaces.append(Namespace("true"))
+        return self.namespaces[-1]
+
     def plug(self, host, network, interface, address, rate=None):
         if network not in self.bridges:
             self.switch.sh(f"ip link add {network} up type bridge")

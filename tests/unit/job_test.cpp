@@ -27,7 +27,7 @@ class Scenario {
     say(0, message::Verdict{});
   }
   void say(MemberId id, const message::ToServer& words) {
-    deliver(job_.receive(id, wire::read_to_server(wire::frame(words).substr(wire::header_size)), now_));
+    deliver(job_.receive(id, wire::read_to_server(wire::encode(words)), now_));
   }
   void fail(MemberId id, FailureKind kind, int status, int attempt = 0) {
     say(id, message::WorkerFailed{attempt, {.kind = kind, .rank = static_cast<int>(id), .status = status}});
@@ -65,7 +65,7 @@ class Scenario {
     for (const auto& step : actions) {
       store_resets_ += std::holds_alternative<action::ResetStore>(step) ? 1 : 0;
       if (const auto* send = std::get_if<action::Send>(&step)) {
-        mail_[send->to].push_back(wire::read_to_agent(wire::frame(send->message).substr(wire::header_size)));
+        mail_[send->to].push_back(wire::read_to_agent(wire::encode(send->message)));
       }
     }
   }
