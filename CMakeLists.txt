@@ -55,13 +55,15 @@ embed(core kernels fatbin "${fatbin}")
 embed(core kernels portable_ptx "${portable_ptx}")
 embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
 embed(core scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
+embed(core scripts sitecustomize_py "${PROJECT_SOURCE_DIR}/launcher/watch/sitecustomize.py")
+embed(core scripts preload_py "${PROJECT_SOURCE_DIR}/launcher/agent/preload.py")
 embed_configs(core incompatibilities)
 embed_configs(core platforms)
 
 # Most of the compiler's and the linter's time goes on Asio and JSON. In a unity build, a part reads them once.
 set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
-        launcher/process launcher/rendezvous launcher/report launcher/starter launcher/store launcher/tools kernels
+        launcher/process launcher/rendezvous launcher/report launcher/starter launcher/store launcher/tools launcher/watch kernels
         plugins plugins/cuda_compat plugins/health plugins/network)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
   string(MAKE_C_IDENTIFIER ${part} group)

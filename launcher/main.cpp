@@ -66,6 +66,11 @@ int run(Invocation invocation) {
   log::route_to([](const std::string& line) { write_all(STDERR_FILENO, line); }, settings.verbosity);
   if (settings.tool == Tool::topo) return print(show_topology(settings, env));
   if (settings.tool == Tool::snapshot) return print(take_snapshot(settings, builtin_plugins(), env));
+  // The starter has read it, and the file may be on that machine alone.
+  if (invocation.over_ssh) settings.rendezvous.token_file.reset();
+  settings.rendezvous.token = read_token(settings.rendezvous, env);
+  if (settings.tool == Tool::status) return print(show_status(settings, env));
+  if (settings.tool == Tool::server) serve_jobs(settings);
   return launch(std::move(settings), builtin_plugins(), env, std::move(invocation));
 }
 

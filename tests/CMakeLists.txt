@@ -5,7 +5,11 @@ target_link_libraries(unit_tests PRIVATE core)
 target_compile_options(unit_tests PRIVATE -O0)
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_compile_definitions(unit_tests PRIVATE GPULAUNCH_FUZZ_SEEDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds")
 add_test(NAME unit_tests COMMAND unit_tests)
+
+add_executable(simulation simulator/simulation.cpp)
+target_link_libraries(simulation PRIVATE core)
 
 # Builds standins/SOURCE as standins/DIRECTORY/libNAME.so.VERSION. Further arguments are definitions.
 function(standin directory name version source)

@@ -4,40 +4,26 @@
 
 #include "launcher/agent/announcer.hpp"
 #include "launcher/agent/attempt.hpp"
-#include "launcher/agent/leader.hpp"
-#include "launcher/agent/server_link.hpp"
-#include "launcher/agent/tasks.hpp"
+#include "launcher/agent/checks.hpp"
+#include "launcher/agent/introduction.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/process/keeper.hpp"
 #include "launcher/process/tree.hpp"
+#include "launcher/rendezvous/membership.hpp"
 #include "launcher/rendezvous/wire.hpp"
-#include "launcher/report/text_report.hpp"
+#include "launcher/watch/job_card.hpp"
 
 namespace gpulaunch {
 namespace {
 
-// How long the server gets to answer a signal or a failure before this node acts alone.
-constexpr auto server_patience = 10s;
 // A node that cannot run waits this long for the others, to tell them why.
 constexpr auto doomed_patience = 10s;
 constexpr auto parting_time = 5s;
+constexpr auto redial_pause = 200ms;
 constexpr auto unused_store_hint_delay = 30s;
 
-message::Terms terms_of(const AgentSetup& setup, const std::string& host) {
-  const auto& settings = setup.settings;
-  const auto& placement = setup.placement;
-  return {.run_id = placement.run_id,
-          .command = settings.workers.exec ? "--exec" : std::string(name_of(settings.mode)),
-          .min_nodes = placement.nodes.min,
-          .max_nodes = placement.nodes.max,
-          .max_restarts = settings.rendezvous.max_restarts,
-          .join_seconds = settings.rendezvous.join_seconds,
-          .last_call_seconds = settings.rendezvous.last_call_seconds,
-          .server_host = host,
-          .server_rank = placement.node_rank};
-}
-
+// Does the I/O for a Membership, and around it: the connection, the workers, signals and the end.
 class Agent {
  public:
   Agent(Loop& loop, AgentSetup setup)
@@ -47,20 +33,26 @@ class Agent {
         placement_(setup_.placement),
         reaper_(loop),
         outputs_(loop, setup_.console),
-        scratch_(std::in_place, setup_.env, "gpulaunch-"),
+        scratch_(std::in_place, setup_.env, scratch_prefix),
         node_(loop, reaper_, settings_, setup_.builtins, setup_.env, placement_, setup_.local, scratch_->path()),
-        link_(loop, placement_, terms_of(setup_, node_.info().host), settings_.rendezvous, std::move(setup_.listener)),
-        tasks_(
-            loop, node_, [this](const auto& outgoing) { send(outgoing); }, link_, placement_.loopback_only),
-        announcer_(loop, outputs_, settings_, node_, setup_.env),
+        link_(loop, placement_, terms_of(settings_, placement_, node_.info().host), settings_.rendezvous,
+              std::move(setup_.listener)),
+        membership_(host_name(), settings_.rendezvous.join_seconds, Clock::now()),
+        checks_(loop, node_, settings_, placement_, link_, [this](const auto& outgoing) { send(outgoing); }),
+        announcer_(loop, outputs_, settings_, node_, setup_.env, placement_.one_command),
+        preloader_(loop, reaper_, settings_.workers),
         logs_(std::make_shared<LogTree>(settings_.output, setup_.env)),
         keeper_(loop, setup_.keeper.release()),
         changed_(loop),
+        tick_(loop),
         watchdog_(loop),
         hint_(loop) {
     log::route_to([this](std::string line) { outputs_[Stream::err].say(std::move(line)); }, settings_.verbosity);
+    node_.on_environment([this] { preload(); });
     start(loop, listen_to_keeper());
     start(loop, settings_.mode == Mode::env ? print_environment() : take_part());
+    if (setup_.metrics)
+      monitor_.emplace(loop, std::move(setup_.metrics), [this] { return announcer_.readout(membership_); });
   }
 
   // For an exception, which has ended the coroutine that threw it.
@@ -71,12 +63,12 @@ class Agent {
 
  private:
   // Ends the launch on this node's own account.
-  void give_up(int status, const std::string& reason) { finish({status, reason}, false); }
+  void give_up(int status, const std::string& reason) { carry_out(duty::Finish{{status, reason}}); }
 
-  // The way of a job
+  // The connection
 
   Async<> take_part() {
-    auto deadline = Clock::now() + from_seconds(settings_.rendezvous.join_seconds);
+    const auto deadline = Clock::now() + from_seconds(settings_.rendezvous.join_seconds);
     co_await link_.host_if_ours();
     co_await node_.survey();
     if (const auto problem = node_.problem(); problem && !finishing_) {
@@ -84,160 +76,181 @@ class Agent {
       watchdog_.set(Clock::now() + doomed_patience,
                     [this, status = problem->status] { give_up(status, "the other nodes were not told"); });
     }
-    while (!finishing_ && !place_) {
-      channel_ = co_await link_.connect(deadline);
-      node_.set_address(channel_->local_address());
-      send(make_join());
-      // The server ends a job that does not form, but its timeout may be longer than ours.
-      if (link_.server() == nullptr) channel_->close_at(deadline + 1s);
-      co_await listen_to_server();
-      if (!place_ && Clock::now() >= deadline) {
-        give_up(exit_status::job_broken,
-                text("the job did not form within {:g} s. {}", settings_.rendezvous.join_seconds, attendance_));
+    while (!finishing_) {
+      Connection connection;
+      if (membership_.history()) {
+        connection = co_await link_.reconnect();
+      } else {
+        connection = co_await link_.connect(deadline);
       }
-      if (!place_) co_await pause_for(loop_, 200ms);
+      if (connection.channel && !finishing_) co_await converse(connection);
+      if (connection.nobody_listens) act(membership_.disconnect(Membership::Loss::nobody_listens, Clock::now()));
+      co_await pause_for(loop_, redial_pause);
     }
-    lose_server("its connection closed");
   }
 
-  [[nodiscard]] message::Join make_join() {
-    const auto& workers = settings_.workers;
-    const NodeReport report{
-        .facts = node_.info().facts,
-        .findings = condense(node_.findings()),
-        .plugins = collect(node_.plugins(), &PluginRunner::name),
-        .strict = settings_.checks.policy.strict,
-        .problem = node_.problem(),
-        .entrypoint = workers.entrypoint.empty() ? "" : fs::path(workers.entrypoint.front()).filename().string(),
-        .address = channel_->local_address(),
-        .server_address = channel_->peer_address(),
-        .local_addr = placement_.port_is_promised || placement_.one_machine ? "" : settings_.rendezvous.local_addr,
-        .why_no_store = why_no_store(workers, node_.inventory(), setup_.env),
-        .jax = node_.inventory().python.jax};
-    return {.terms = terms_of(setup_, ""),
-            .host = node_.info().host,
-            .role = workers.role,
-            .workers = node_.info().workers,
-            .node_rank = placement_.one_machine ? setup_.local.index : placement_.node_rank,
-            .rank_may_repeat = placement_.rank_may_repeat,
-            .scheduler_index = placement_.scheduler_index,
-            .console = placement_.console,
-            .hosts_server = link_.server() != nullptr,
-            .shares_host = node_.neighbours().count > 1,
-            .grace_seconds = workers.grace_seconds,
-            .decision_seconds = longest_decision_seconds(node_),
-            .payload = dump_json(report)};
-  }
-
-  Async<> listen_to_server() {
+  Async<> converse(Connection connection) {
+    const auto channel = channel_ = connection.channel;
+    server_address_ = channel->peer_address();
+    node_.set_address(channel->local_address());
+    join_ = introduce(settings_, placement_, node_, {setup_.local, link_.server() != nullptr, server_address_});
+    if (link_.server() != nullptr && settings_.mode == Mode::run && !settings_.workers.exec && scratch_)
+      leave_job_card(scratch_->path(), {server_address_, link_.port(), settings_.rendezvous.token, placement_.run_id});
+    act(membership_.connect(join_, connection.welcome.standalone, Clock::now()));
     while (true) {
-      const auto body = co_await channel_->read_frame();
-      if (!body || finishing_) co_return;
-      message::ToAgent incoming;
-      try {
-        incoming = wire::read_to_agent(*body);
-      } catch (const std::exception& error) {
-        throw LaunchError(exit_status::job_broken, text("a message from {} arrived damaged: {}", link_.endpoint(),
-                                                        json_problem(error).substr(0, 200)));
-      }
-      std::visit([this](auto& content) { on(std::move(content)); }, incoming);
+      const auto body = co_await channel->read_frame();
+      if (!body || finishing_ || channel != channel_) break;
+      hear(*body);
     }
+    if (finishing_) co_return;
+    checks_.abandon();
+    if (channel != channel_) co_return;
+    act(membership_.disconnect(channel->was_closed_by_peer() ? Membership::Loss::closed : Membership::Loss::broken,
+                               Clock::now()));
+  }
+
+  void hear(const std::string& body) {
+    message::ToAgent incoming;
+    try {
+      incoming = wire::read_to_agent(body);
+    } catch (const std::exception& error) {
+      throw LaunchError(exit_status::job_broken, text("a message from {} arrived damaged: {}", link_.endpoint(),
+                                                      json_problem(error).substr(0, 200)));
+    }
+    const auto duties = membership_.receive(incoming, Clock::now());
+    std::visit([this](auto& content) { on(std::move(content)); }, incoming);
+    act(duties);
   }
 
   void send(const message::ToServer& outgoing) {
     if (channel_) channel_->send_frame(wire::encode(outgoing));
   }
 
-  // Where several nodes share a console, one of them speaks for the job.
-  [[nodiscard]] bool speaks() const {
-    return place_ && placement_.one_command ? place_->node_rank == 0 : node_.speaks_first();
-  }
+  // Messages, beyond what the membership makes of them
 
-  void on(const message::Refused& refusal) {
-    finish({exit_status::job_broken, text("the job at {} refused this node: {}", link_.endpoint(), refusal.reason)},
-           true);
-  }
+  template <class Message>
+  void on(const Message& /*nothing_more*/) {}
+  void on(const message::Notice& notice) { announcer_.notice(notice, false); }
+  void on(const message::Dismissed& /*dismissal*/) { checks_.abandon(); }
+  void on(message::Lead lead) { checks_.lead(std::move(lead)); }
+  void on(message::Results results) { checks_.take(std::move(results)); }
+  void on(message::Task task) { checks_.tasks().take(std::move(task)); }
+  void on(const message::Offers& offers) { checks_.tasks().deliver(offers); }
+  void on(const message::Halt& halt) { checks_.tasks().halt(halt); }
+  void on(const message::Examine& /*request*/) { start(loop_, examine_workers()); }
+  void on(const message::Stop& order) { announcer_.stopping(order, membership_.interruption().has_value()); }
 
   void on(const message::Waiting& waiting) {
-    attendance_ = waiting.summary;
-    if (!speaks()) return;
-    log::info(text("waiting: {}{}", attendance_,
-                   link_.listens_in_doubt()
-                       ? text(". {} is not an address of this host, which is node rank 0", placement_.host)
-                       : ""));
+    announcer_.waiting(waiting.summary +
+                       (link_.listens_in_doubt() && !placement_.one_command
+                            ? text(". {} is not an address of this host, which is node rank 0", placement_.host)
+                            : ""));
   }
 
-  void on(message::Assigned place) {
-    channel_->stay_open();
-    if (!interrupted_) watchdog_.cancel();
+  void on(const message::Assigned& place) {
+    if (!finishing_) watchdog_.cancel();
     announcer_.formed(place);
-    place_ = std::move(place);
   }
 
-  void on(message::Lead lead) { start(loop_, lead_checks(std::move(lead))); }
-
-  Async<> lead_checks(message::Lead lead) {
-    Leader leader(node_, settings_, placement_, lead,
-                  [this](message::OpenRound round) { return run_round(std::move(round)); });
-    const auto verdict = co_await leader.conduct();
-    send(verdict);
+  void on(const message::Regroup& regroup) {
+    checks_.abandon();
+    announcer_.regrouping(regroup);
   }
-
-  Async<message::Results> run_round(message::OpenRound round) {
-    results_.reset();
-    send(round);
-    while (!results_) co_await changed_.wait();
-    co_return std::move(*results_);
-  }
-
-  void on(message::Results results) {
-    results_ = std::move(results);
-    changed_.notify();
-  }
-
-  void on(message::Task task) { start(loop_, tasks_.perform(std::move(task))); }
-  void on(const message::Offers& offers) { tasks_.deliver(offers); }
-  void on(const message::Halt& halt) { tasks_.halt(halt); }
 
   void on(const message::Checked& checked) {
     const auto report = parse_json(checked.payload).get<CheckReport>();
     wiring_ = report.wiring;
-    tasks_.release_ports();
-    announcer_.checked(report, speaks());
+    checks_.tasks().release_ports();
+    announcer_.checked(report);
   }
 
-  void on(const message::Start& order) {
-    if (!place_) return;
-    if (interrupted_) {
-      send(message::WorkersGone{order.attempt});
-      return;
-    }
-    watchdog_.cancel();
-    failure_.reset();
-    told_to_stop_ = false;
-    if (order.after && speaks()) {
-      for (const auto& line : describe_failure(*order.after)) log::error(line);
-      log::error(text("restarting every worker ({} of {})", order.attempt, place_->max_restarts));
-    }
-    const auto context = context_of(*place_, order.attempt);
-    if (order.attempt == 0) announce_start(context);
-    workers_ = std::make_unique<Workers>(
-        loop_, reaper_, outputs_, logs_, plan_attempt(context, node_),
-        [this, attempt = order.attempt](Failure failure) { on_failure(attempt, std::move(failure)); });
-    start(loop_, run_attempt(order.attempt));
+  void on(const message::Spare& /*spare*/) {
+    announcer_.is_spare();
+    if (is_fit_) send(message::Fit{});
+    if (!std::exchange(has_checked_itself_, true)) start(loop_, prove_fit());
   }
+
+  Async<> prove_fit() {
+    const auto verdict = co_await checks_.check_alone(join_);
+    is_fit_ = verdict.status == exit_status::success;
+    if (is_fit_) {
+      send(message::Fit{});
+    } else if (!finishing_) {
+      announcer_.found(parse_json(verdict.payload).get<CheckReport>().findings, true);
+      carry_out(duty::Finish{{verdict.status, "this spare failed a check, and leaves", {}, false, true}, true});
+    }
+  }
+
+  // The membership's duties
+
+  void act(const Duties& duties) {
+    for (const auto& next : duties) std::visit([this](const auto& content) { carry_out(content); }, next);
+    if (const auto due = membership_.next_tick(); due < tick_at_) {
+      tick_.set(tick_at_ = due, [this] {
+        tick_at_ = never;
+        act(membership_.tick(Clock::now()));
+      });
+    }
+  }
+
+  void carry_out(const duty::Send& order) { send(order.message); }
+  void carry_out(const duty::Say& order) { announcer_.notice(order.notice, true); }
+  void carry_out(const duty::TellKeeper& order) { tell_keeper_of_lease(keeper_.native_handle(), order.lease_end); }
+
+  void carry_out(const duty::Redial& /*order*/) {
+    if (channel_) std::exchange(channel_, nullptr)->reset();
+  }
+
+  void carry_out(const duty::FreezeWorkers& order) {
+    if (workers_) workers_->signal_everything(order.frozen ? SIGSTOP : SIGCONT);
+  }
+
+  void carry_out(const duty::StopWorkers& order) {
+    if (!workers_) return;
+    workers_->stop(order.signal);
+    if (order.kill) workers_->kill();
+  }
+
+  void carry_out(const duty::StartWorkers& order) {
+    if (finishing_) return;
+    const auto context = context_of(order.place, order.attempt);
+    preload();
+    auto plan = plan_attempt(context, node_);
+    if (membership_.hang_seconds() > 0 && scratch_) plan.watch_parent = scratch_->path();
+    if (announcer_.started(context)) hint_at_an_unused_store(context);
+    workers_ = std::make_shared<Workers>(
+        loop_, reaper_, outputs_, preloader_, logs_, std::move(plan),
+        [this](Failure failure) { act(membership_.worker_failed(std::move(failure), Clock::now())); },
+        [this](message::Vitals vitals) { membership_.report(std::move(vitals)); });
+    start(loop_, run_attempt());
+  }
+
+  void carry_out(const duty::Finish& order) {
+    if (std::exchange(finishing_, true)) return;
+    watchdog_.cancel();
+    // srun's status is its tasks' highest, and the others carry the job's.
+    status_ =
+        order.ending.left_out && placement_.console.starts_with("srun") ? exit_status::success : order.ending.status;
+    start(loop_, wind_down(order.ending, order.from_server));
+  }
+
+  // The workers
 
   [[nodiscard]] WorkerContext context_of(const message::Assigned& place, int attempt) const {
-    return worker_context(settings_, node_,
-                          {place, attempt, wiring_, channel_->peer_address(), link_.port(), setup_.local.count,
-                           placement_.answers_for_slurm});
+    return worker_context(
+        settings_, node_,
+        {place, attempt, wiring_, server_address_, link_.port(), setup_.local.count, placement_.answers_for_slurm});
   }
 
-  void announce_start(const WorkerContext& context) {
-    if (speaks() && context.workers_on_machine > 1 && !context.env.contains("OMP_NUM_THREADS")) {
-      log::info("OMP_NUM_THREADS is 1, since the workers share this machine; set it yourself to change that");
-    }
-    // Before 2.14, torch expects our store at any tcp:// address, and waits for ever at one of the script's own.
+  void preload() {
+    if (settings_.workers.preload.empty()) return;
+    const int workers_here = node_.info().workers * setup_.local.count * node_.neighbours().count;
+    preloader_.prepare(node_.inventory().python.executable,
+                       shared_environment(node_.variables().env(), node_.inventory(), workers_here));
+  }
+
+  // Before 2.14, torch expects our store at any tcp:// address, and waits for ever at one of the script's own.
+  void hint_at_an_unused_store(const WorkerContext& context) {
     if (link_.server() == nullptr || !context.store_is_served || !torch_is_older_than(node_.inventory(), "2.14"))
       return;
     hint_.set(Clock::now() + unused_store_hint_delay, [this] {
@@ -248,55 +261,27 @@ class Agent {
     });
   }
 
-  Async<> run_attempt(int attempt) {
+  Async<> run_attempt() {
     // A launcher that is killed outright still leaves its checks on record.
-    if (attempt == 0 && speaks()) co_await announcer_.write_files();
+    if (announcer_.speaks()) co_await announcer_.write_files();
     co_await workers_->run();
     workers_.reset();
     changed_.notify();
-    send(message::WorkersGone{attempt});
+    announcer_.workers_gone();
+    act(membership_.workers_gone(Clock::now()));
   }
 
-  void on_failure(int attempt, Failure failure) {
-    // A worker without peers lost some connection of its own.
-    if (failure.kind == FailureKind::communication && place_->world_size == 1) failure.kind = FailureKind::error;
-    send(message::WorkerFailed{attempt, failure});
-    if (failure_ || told_to_stop_ || interrupted_ || finishing_) return;
-    failure_ = std::move(failure);
-    watchdog_.set(Clock::now() + server_patience, [this] { lose_server("it stopped answering"); });
-  }
-
-  void on(const message::Stop& order) {
-    if (!std::exchange(told_to_stop_, true) && speaks() && !interrupted_) {
-      log::info(text("stopping the workers: {}", order.reason));
-    }
-    watchdog_.set(Clock::now() + from_seconds(order.seconds) + server_patience,
-                  [this] { lose_server("it stopped answering"); });
-    if (!workers_) return;
-    workers_->stop(order.signal);
-    if (order.kill) workers_->kill();
-  }
-
-  void on(message::End ending) { finish(std::move(ending), true); }
-
-  void lose_server(const std::string& how) {
-    if (interrupted_) {
-      finish(*interrupted_, false);
-    } else if (failure_ && failure_->kind != FailureKind::communication) {
-      finish({failure_->status, "", failure_}, false);
-    } else if (place_) {
-      const Failure loss{.kind = FailureKind::lost_node,
-                         .host = place_->server_host,
-                         .status = exit_status::job_broken,
-                         .detail = how + ", and it hosted the rendezvous"};
-      finish({loss.status, "", loss}, false);
-    }
+  Async<> examine_workers() {
+    const auto workers = workers_;
+    if (!workers) co_return;
+    const auto traces = co_await workers->examine();
+    send(traces);
   }
 
   Async<> print_environment() {
     co_await node_.survey();
     const auto report = co_await rehearse(node_, settings_);
-    announcer_.checked(report, true);
+    announcer_.checked(report);
     const bool failed =
         std::ranges::any_of(report.findings, [&](const Finding& f) { return settings_.checks.policy.is_fatal(f); });
     const auto problem =
@@ -316,52 +301,32 @@ class Agent {
         if (workers_) workers_->forward(byte);
       } else if (byte != sibling_agent_ended) {
         on_stop_signal(byte);
-      } else if (!place_) {
+      } else if (!membership_.history()) {
         give_up(exit_status::job_broken, "another node ended before the job had formed");
       }
     }
   }
 
   void on_stop_signal(int signal) {
-    const bool kill = signal == SIGINT && ++interrupts_ > 1;
-    const bool first = !interrupted_;
-    if (first)
-      interrupted_ = {exit_status::from_signal(signal),
-                      text("stopped: {} received {}", host_name(), signal_name(signal))};
-    if (first || kill) send(message::Signalled{signal, kill});
-    if (workers_) {
-      if (first && speaks()) {
-        log::info(text("{}: the workers have {:g} s to stop{}", signal_name(signal), settings_.workers.grace_seconds,
-                       signal == SIGINT ? "; Ctrl-C again kills them" : ""));
-      }
-      workers_->stop(signal);
-      if (kill) workers_->kill();
+    const bool first = !membership_.interruption();
+    if (first && workers_ && announcer_.speaks()) {
+      log::info(text("{}: the workers have {:g} s to stop{}", signal_name(signal), settings_.workers.grace_seconds,
+                     signal == SIGINT ? "; Ctrl-C again kills them" : ""));
     }
-    if (finishing_) {
-      if (first && !workers_) hurry();
-    } else if (!place_) {
-      finish(*interrupted_, false);
-    } else if (first && !told_to_stop_) {
-      watchdog_.set(Clock::now() + server_patience, [this] { lose_server("it stopped answering"); });
-    }
+    if (first && finishing_ && !workers_) hurry();
+    act(membership_.signal(signal, signal == SIGINT && ++interrupts_ > 1, Clock::now()));
   }
 
   // The end
-
-  void finish(message::End ending, bool from_server) {
-    if (std::exchange(finishing_, true)) return;
-    watchdog_.cancel();
-    // srun's status is its tasks' highest, and the others carry the job's.
-    status_ = ending.left_out && placement_.console.starts_with("srun") ? exit_status::success : ending.status;
-    start(loop_, wind_down(std::move(ending), from_server));
-  }
 
   Async<> wind_down(message::End ending, bool from_server) {
     co_await node_.cancel();
     if (workers_) workers_->stop(SIGTERM);
     while (workers_) co_await changed_.wait();
+    preloader_.end();
     if (channel_) channel_->close();
 
+    const auto& interruption = membership_.interruption();
     const bool hands_over = settings_.workers.exec && from_server && ending.status == exit_status::success;
     const bool is_told = placement_.one_command && (ending.told_by_another || ending.left_out);
     const bool has_the_word = !is_told && (setup_.console.claim_final_report() || from_server);
@@ -377,14 +342,14 @@ class Agent {
       co_await server->wait_for_agents_to_leave(Clock::now() + parting_time);
     }
     // A slow reader gets all the output, unless we were told to stop.
-    if (interrupted_) hurry();
+    if (interruption) hurry();
     co_await outputs_.drain(never);
-    if (hands_over && place_ && !interrupted_)
-      write_all(keeper_.native_handle(), encode_command(node_command(context_of(*place_, 0))));
+    if (const auto& place = announcer_.place(); hands_over && place && !interruption)
+      ask_keeper_to_exec(keeper_.native_handle(), node_command(context_of(*place, 0)));
     // The variables that we hand on may point into it.
     if ((hands_over || settings_.mode == Mode::env) && scratch_ && !list_directory(scratch_->path()).empty())
       scratch_->keep();
-    leave(hands_over && interrupted_ ? interrupted_->status : status_);
+    leave(hands_over && interruption ? interruption->status : status_);
   }
 
   Async<> run_last_hooks(const message::End& ending, bool hands_over, bool reported_here) {
@@ -402,7 +367,7 @@ class Agent {
     const std::function<void()> close = [logs = logs_, temporary = settings_.output.log_dir.empty()] {
       if (const auto kept = logs->close(); temporary && !kept.empty()) log::info("the workers' files are in " + kept);
     };
-    if (place_) co_await run_blocking(loop_, close, Clock::now() + parting_time);
+    if (membership_.history()) co_await run_blocking(loop_, close, Clock::now() + parting_time);
   }
 
   void hurry() {
@@ -411,7 +376,9 @@ class Agent {
 
   // No destructor runs: a thread may be blocked on the console, a name server or a file system.
   [[noreturn]] void leave(int status) {
-    // First, since workers can take seconds to die, and their peers should hear the true cause before that.
+    // A closed connection says that the workers do no more. They can take seconds to die, and their peers should hear
+    // the true cause before that, so they are frozen first.
+    if (workers_) workers_->signal_everything(SIGSTOP);
     if (channel_) channel_->close();
     kill_descendants({}, finishing_ ? Duration(100ms) : kill_patience);
     scratch_.reset();
@@ -427,23 +394,26 @@ class Agent {
   std::optional<TemporaryDirectory> scratch_;
   Node node_;
   ServerLink link_;
-  Tasks tasks_;
+  Membership membership_;
+  Checks checks_;
   Announcer announcer_;
+  Preloader preloader_;
   std::shared_ptr<LogTree> logs_;
   asio::posix::stream_descriptor keeper_;
+  std::optional<Monitor> monitor_;
   Condition changed_;
+  Alarm tick_;
+  Instant tick_at_ = never;
   Alarm watchdog_;
   Alarm hint_;
 
   std::shared_ptr<Channel> channel_;
-  std::string attendance_;
-  std::optional<message::Assigned> place_;
-  std::optional<message::Results> results_;
+  std::string server_address_;
+  message::Join join_;
   Wiring wiring_;
-  std::unique_ptr<Workers> workers_;
-  std::optional<Failure> failure_;  // this node's first, in case the server never answers
-  bool told_to_stop_ = false;
-  std::optional<message::End> interrupted_;
+  std::shared_ptr<Workers> workers_;
+  bool has_checked_itself_ = false;
+  bool is_fit_ = false;
   int interrupts_ = 0;
   int status_ = 0;
   bool finishing_ = false;

@@ -19,6 +19,7 @@ struct AgentSetup {
   LocalNode local;
   Fd keeper;
   Fd listener;
+  Fd metrics;
 };
 
 // Takes one node through the job, and exits with its status.

@@ -32,7 +32,9 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node) {
   AttemptPlan plan{.run_id = context.place.run_id,
                    .attempt = context.attempt,
                    .grace = from_seconds(context.settings.grace_seconds),
-                   .alone_on_console = context.workers_on_machine == 1};
+                   .alone_on_console = context.workers_on_machine == 1,
+                   .world_size = context.place.world_size,
+                   .master_port = context.master_port};
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
     plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
                           context.first_local_rank + local_rank});

@@ -62,7 +62,7 @@ std::vector<NodeInfo> describe_members(const std::vector<Member>& members) {
   });
 }
 
-WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised) {
+WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised, bool server_is_standalone) {
   WiringPlan plan{.wiring = {.server_address = public_server_address(members)}};
   auto& wiring = plan.wiring;
   for (const auto& member : members) {
@@ -73,9 +73,9 @@ WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised
   const auto& zero = members.front();
   wiring.rank_zero_host = zero.report.local_addr;
   if (wiring.rank_zero_host.empty() && !shares_machine_with_server(zero)) wiring.rank_zero_host = zero.report.address;
-  if (plan.why_no_store.empty()) return plan;
+  wiring.store_is_served = plan.why_no_store.empty();
+  if (wiring.store_is_served && !server_is_standalone) return plan;
 
-  wiring.store_is_served = false;
   wiring.master_host = wiring.rank_zero_host;
   plan.needs_master_port = !port_is_promised || !zero.entry.hosts_server;
   plan.store = plan.needs_master_port ? message::StorePlace::elsewhere : message::StorePlace::on_this_port;

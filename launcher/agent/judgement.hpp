@@ -28,6 +28,6 @@ struct WiringPlan {
 };
 
 // `port_is_promised`: the user expects MASTER_PORT to be the endpoint's port.
-WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised);
+WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised, bool server_is_standalone);
 
 }  // namespace gpulaunch

@@ -1,5 +1,6 @@
 #include "launcher/agent/leader.hpp"
 
+#include "launcher/agent/post_mortem.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 
@@ -32,6 +33,7 @@ Async<CheckReport> rehearse(Node& node, const Settings& settings) {
   report.strict = settings.checks.policy.strict;
   std::map<std::string, Plans> plans;
   Request request;
+  request.job.check = settings.checks.level;
   request.nodes.push_back(node.info());
   for (auto& plugin : node.plugins()) {
     request.checks = report.summaries;
@@ -56,24 +58,52 @@ Leader::Leader(Node& node, const Settings& settings, const Placement& placement,
     : node_(node),
       settings_(settings),
       placement_(placement),
+      lead_(lead),
       run_round_(std::move(run_round)),
       policy_(settings.checks.policy) {
   for (const auto& entry : lead.nodes) {
     const auto& member = members_.emplace_back(Member{entry, parse_json(entry.payload).get<NodeReport>()});
     policy_.strict = policy_.strict || member.report.strict;
-    add(member.report.findings);
   }
   nodes_ = describe_members(members_);
-  add(compare_members(members_));
 }
 
 Async<message::Verdict> Leader::conduct() {
-  if (goes_on()) co_await run_phase(Phase::choose);
-  if (goes_on()) co_await configure();
-  if (goes_on() && settings_.checks.level != CheckLevel::off) co_await run_phase(Phase::verify);
+  bool suspects_a_node = false;
+  if (lead_.after) suspects_a_node = co_await review(*lead_.after);
+  report_.earlier_checks_stand = lead_.were_checked && !suspects_a_node;
+  if (!report_.earlier_checks_stand) co_await check();
   if (goes_on() && settings_.mode == Mode::run) co_await wire();
   if (left_out_.empty()) leave_out_failed_hosts();
   co_return verdict();
+}
+
+Async<message::Verdict> Leader::check_only() {
+  co_await check();
+  co_return verdict();
+}
+
+// True when the failure, or what the plugins make of it, points at hardware.
+Async<bool> Leader::review(Failure failure) {
+  Order order;
+  order.step = Step::diagnose;
+  order.task = failure;
+  auto groups = everyone(order);
+  co_await run_round(std::move(groups), longest_decision_seconds(node_));
+  const bool was_noticed = std::ranges::any_of(
+      report_.findings, [](const Finding& finding) { return finding.severity <= Severity::warning; });
+  for (auto& finding : std::exchange(report_.findings, {}))
+    (finding.severity == Severity::error ? report_.findings : remarks_).push_back(std::move(finding));
+  co_return was_noticed || failure.kind == FailureKind::lost_node || failure.kind == FailureKind::hang ||
+      is_about_gpus(failure);
+}
+
+Async<> Leader::check() {
+  for (const auto& member : members_) add(member.report.findings);
+  add(compare_members(members_));
+  if (goes_on()) co_await run_phase(Phase::choose);
+  if (goes_on()) co_await configure();
+  if (goes_on() && settings_.checks.level != CheckLevel::off) co_await run_phase(Phase::verify);
 }
 
 void Leader::add(Findings findings) {
@@ -104,6 +134,7 @@ Async<> Leader::run_phase(Phase phase) {
 Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
   Request request;
   request.phase = phase;
+  request.job.check = lead_.is_restart ? std::min(settings_.checks.level, CheckLevel::quick) : settings_.checks.level;
   request.nodes = nodes_;
   request.checks = report_.summaries;
   request.plan = choices_[plugin.name()].plan;
@@ -147,9 +178,7 @@ void Leader::take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict
   if (phase == Phase::choose) choices_[plugin.name()] = std::move(verdict);
 }
 
-int Leader::expendable_nodes() const {
-  return settings_.mode == Mode::run ? static_cast<int>(nodes_.size()) - placement_.nodes.min : 0;
-}
+int Leader::expendable_nodes() const { return settings_.mode == Mode::run ? lead_.expendable : 0; }
 
 // When every fault is one host's own, and the job can do without those hosts.
 void Leader::leave_out_failed_hosts() {
@@ -171,7 +200,7 @@ void Leader::consider_leaving_out(const std::string& plugin, const Strings& host
   const auto staying = std::ranges::count_if(nodes_, [&](const NodeInfo& node) { return !has(hosts, node.host); });
   const auto id = plugin + ".host_excluded";
   if (staying == std::ssize(nodes_) || has(policy_.ignored, id)) return;
-  const bool can_go_on = staying >= placement_.nodes.min && settings_.mode == Mode::run;
+  const bool can_go_on = std::ssize(nodes_) - staying <= expendable_nodes();
   for (const auto& host : hosts) {
     if (can_go_on) {
       add({{id, Severity::warning, text("plugin {} found this node unfit, so the job starts without it", plugin), "",
@@ -201,7 +230,7 @@ Async<> Leader::configure() {
 }
 
 Async<> Leader::wire() {
-  auto plan = plan_wiring(members_, placement_.port_is_promised);
+  auto plan = plan_wiring(members_, placement_.port_is_promised && !lead_.needs_its_port, lead_.server_is_standalone);
   auto& wiring = plan.wiring;
   store_ = plan.store;
   if (!wiring.store_is_served) log::debug("rank 0 hosts the workers' store: " + plan.why_no_store);
@@ -213,6 +242,10 @@ Async<> Leader::wire() {
   if (plan.needs_master_port || plan.needs_jax_port) {
     Order order;
     order.step = Step::reserve_ports;
+    order.serves_store = plan.needs_master_port && wiring.store_is_served;
+    // Every node dialled loopback.
+    if (wiring.server_address.empty() && wiring.rank_zero_host.empty())
+      order.host = members_.front().report.server_address;
     const std::vector<Assignment> rank_zero{{{0}, {order}}};
     const auto reports = co_await run_round(rank_zero, wiring_seconds);
     const auto ports = reports.front().front().outcome.result.get<ReservedPorts>();
@@ -251,7 +284,9 @@ Async<Leader::Reports> Leader::run_round(std::vector<Assignment> groups, double 
 }
 
 message::Verdict Leader::verdict() {
-  message::Verdict verdict{.run = settings_.mode == Mode::run && !settings_.workers.exec, .store = store_};
+  message::Verdict verdict{.run = settings_.mode == Mode::run && !settings_.workers.exec,
+                           .store = store_,
+                           .earlier_checks_stand = report_.earlier_checks_stand};
   if (has_fatal_finding()) verdict.status = exit_status::check_failed;
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     const auto& member = members_[rank];
@@ -264,6 +299,7 @@ message::Verdict Leader::verdict() {
   }
   report_.strict = policy_.strict;
   report_.checks_repeat = !left_out_.empty();
+  append(report_.findings, remarks_);
   report_.findings = condense(std::move(report_.findings));
   verdict.payload = dump_json(report_);
   return verdict;

@@ -9,7 +9,8 @@
 
 namespace gpulaunch {
 
-// Takes a formed job through its plugins' rounds to a verdict. It runs on node rank 0, beside that node's own tasks.
+// Takes a formed job through its plugins' rounds to a verdict. The Lead must outlive it. It runs on node rank 0, beside
+// that node's own tasks.
 class Leader {
  public:
   using RunRound = std::function<Async<message::Results>(message::OpenRound)>;
@@ -17,6 +18,8 @@ class Leader {
   Leader(Node& node, const Settings& settings, const Placement& placement, const message::Lead& lead,
          RunRound run_round);
   Async<message::Verdict> conduct();
+  // Without preparing for any workers.
+  Async<message::Verdict> check_only();
 
  private:
   struct Assignment {
@@ -25,6 +28,8 @@ class Leader {
   };
   using Reports = std::vector<std::vector<StepReport>>;
 
+  Async<bool> review(Failure failure);
+  Async<> check();
   Async<> run_phase(Phase phase);
   Async<> deliberate(PluginRunner& plugin, Phase phase);
   Async<> measure(const PluginRunner& plugin, PluginRound& round);
@@ -45,6 +50,7 @@ class Leader {
   Node& node_;
   const Settings& settings_;
   const Placement& placement_;
+  const message::Lead& lead_;
   RunRound run_round_;
   std::vector<Member> members_;
   std::vector<NodeInfo> nodes_;
@@ -52,6 +58,7 @@ class Leader {
 
   CheckReport report_;
   std::map<std::string, Reply> choices_;  // each plugin's verdict of the choose phase
+  Findings remarks_;                      // on the last failure, which never stop the next attempt
   Strings left_out_;
   message::StorePlace store_ = message::StorePlace::served;
 };

@@ -116,6 +116,7 @@ Async<> Node::survey() {
   share_with_neighbours();
   size_workers();
   prepared_ = variables_;
+  if (!problem_ && !cancelled_) on_environment_();
   const auto inspected = co_await ask_all(Hook::inspect);
   append(findings_, inspected);
   settings_.checks.policy.apply(findings_);
@@ -208,6 +209,7 @@ void Node::size_workers() {
 Async<Answer> Node::decide(PluginRunner& plugin, Request request) {
   auto full = request_for(Hook::decide, plugin.name());
   full.phase = request.phase;
+  full.job.check = request.job.check;
   full.nodes = std::move(request.nodes);
   full.rounds = std::move(request.rounds);
   full.state = std::move(request.state);
@@ -245,13 +247,21 @@ void Node::deliver(const Exchanged& exchanged) {
 Async<Findings> Node::configure(std::map<std::string, Plans> plans) {
   plans_ = std::move(plans);
   variables_ = prepared_;
-  return ask_all(Hook::configure);
+  auto findings = co_await ask_all(Hook::configure);
+  if (!problem_ && !cancelled_) on_environment_();
+  co_return findings;
 }
 
 Async<Findings> Node::diagnose(Json failure, bool reported_here) {
   reports_failure_ = reported_here;
   failure_ = std::move(failure);
-  return ask_all(Hook::diagnose);
+  auto findings = co_await ask_all(Hook::diagnose);
+  // What was so from the start explains nothing.
+  std::erase_if(findings, [this](const Finding& finding) {
+    return find_by(findings_, &Finding::message, finding.message) != nullptr;
+  });
+  failure_ = nullptr;
+  co_return findings;
 }
 
 Async<Findings> Node::clean_up(Json failure) {

@@ -18,6 +18,8 @@ class Node {
 
   // prepare, discovery and inspect
   Async<> survey();
+  // Called whenever more is known of the workers' Python and environment.
+  void on_environment(std::function<void()> callback) { on_environment_ = std::move(callback); }
   void set_address(std::string address) { info_.address = std::move(address); }
 
   Async<Answer> decide(PluginRunner& plugin, Request request);
@@ -78,6 +80,7 @@ class Node {
   Json failure_;
   bool reports_failure_ = false;
 
+  std::function<void()> on_environment_ = [] {};
   std::set<Call*> probes_;
   Condition changed_;
   int busy_ = 0;

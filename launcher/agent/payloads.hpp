@@ -28,8 +28,8 @@ struct NodeReport {
 GPULAUNCH_JSON(NodeReport, facts, findings, plugins, strict, problem, entrypoint, address, server_address, local_addr,
                why_no_store, jax)
 
-enum class Step { measure, configure, reserve_ports, reach };
-GPULAUNCH_JSON_ENUM(Step, "measure", "configure", "reserve_ports", "reach")
+enum class Step { measure, configure, reserve_ports, reach, diagnose };
+GPULAUNCH_JSON_ENUM(Step, "measure", "configure", "reserve_ports", "reach", "diagnose")
 
 struct Plans {
   Json plan;
@@ -46,10 +46,11 @@ struct Order {
   double timeout = 0;
   std::string label;
   std::map<std::string, Plans> plans;
-  std::string host;  // to reach
+  std::string host;  // to reach, or to listen on
   int port = 0;
+  bool serves_store = false;  // on the port that it reserves
 };
-GPULAUNCH_JSON(Order, step, plugin, task, exchange, timeout, label, plans, host, port)
+GPULAUNCH_JSON(Order, step, plugin, task, exchange, timeout, label, plans, host, port, serves_store)
 
 // In a Result.
 struct StepReport {
@@ -83,8 +84,9 @@ struct CheckReport {
   std::vector<PluginSummary> summaries;
   bool strict = false;
   bool checks_repeat = false;  // without some nodes
+  bool earlier_checks_stand = false;
   Wiring wiring;
 };
-GPULAUNCH_JSON(CheckReport, findings, summaries, strict, checks_repeat, wiring)
+GPULAUNCH_JSON(CheckReport, findings, summaries, strict, checks_repeat, earlier_checks_stand, wiring)
 
 }  // namespace gpulaunch

@@ -144,6 +144,12 @@ Failure explain_exit(const Remains& remains) {
   return failure;
 }
 
+bool is_about_gpus(const Failure& failure) {
+  const auto words = lower(failure.exception.empty() ? failure.output : failure.exception);
+  return std::ranges::any_of(std::array{"cuda", "nccl", "cublas", "cudnn", "acceleratorerror"},
+                             [&](const char* name) { return contains(words, name); });
+}
+
 std::optional<Failure> explain_stopped(const Remains& remains) {
   const auto lines = readable_lines(remains.errors);
   const auto chain = final_chain(lines, lines_after_pending_traceback);

@@ -22,4 +22,6 @@ Failure explain_exit(const Remains& remains);
 // and its peers notice the closed connections first.
 std::optional<Failure> explain_stopped(const Remains& remains);
 
+bool is_about_gpus(const Failure& failure);
+
 }  // namespace gpulaunch

@@ -16,6 +16,7 @@ constexpr Duration longest_retry_pause = 500ms;
 // A server with thousands of nodes arriving may be slow to greet; one on this host has had its chance much sooner.
 constexpr Duration greeting_time = 20s;
 constexpr Duration local_greeting_time = 2s;
+constexpr Duration regreeting_time = 5s;
 
 class PortBusy : public LaunchError {
  public:
@@ -91,7 +92,7 @@ void ServerLink::listen() {
 // Where there are several ports, what answers on one may be another job.
 Async<Connection> ServerLink::dial(Duration patience) {
   const Strings targets = listens_in_doubt() ? Strings{"127.0.0.1"} : addresses_;
-  const Caller caller{settings_.token, {terms_.run_id}};
+  const Caller caller{settings_.token, {terms_.run_id, id_, ++dials_}};
   const auto ports = possible_ports();
   Connection first;
   for (const int port : ports) {
@@ -119,7 +120,17 @@ Async<> ServerLink::host_if_ours() {
   }
 }
 
-Async<std::shared_ptr<Channel>> ServerLink::connect(Instant deadline) {
+Async<Connection> ServerLink::reconnect() {
+  // A standalone server may come back at another address, and a name server's outage must not hide the old one.
+  const auto known = addresses_;
+  if (!server_) co_await resolve();
+  if (addresses_.empty()) addresses_ = known;
+  const Caller caller{settings_.token, {terms_.run_id, id_, ++dials_}};
+  const auto targets = listens_in_doubt() ? Strings(1, "127.0.0.1") : addresses_;
+  co_return co_await dial_server(loop_, targets, port_, caller, regreeting_time);
+}
+
+Async<Connection> ServerLink::connect(Instant deadline) {
   auto next_notice = Clock::now() + first_notice;
   for (Duration pause = 5ms;; pause = std::min(2 * pause, longest_retry_pause)) {
     if (!hosting_settled_) {
@@ -130,7 +141,10 @@ Async<std::shared_ptr<Channel>> ServerLink::connect(Instant deadline) {
     // A stranger that never answers must not hide the next port for long.
     const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && pause < longest_retry_pause);
     const auto connection = co_await dial(is_brief ? local_greeting_time : greeting_time);
-    if (connection.channel) co_return connection.channel;
+    if (connection.channel) {
+      port_was_busy_ = false;
+      co_return connection;
+    }
     if (connection.refused)
       throw LaunchError(exit_status::job_broken,
                         text("the job at {} refused this node: {}", endpoint(), connection.problem));

@@ -19,7 +19,9 @@ class ServerLink {
   // Starts the server, if it falls to this node. May be repeated: a name can take a while to resolve.
   Async<> host_if_ours();
   // Keeps trying until the deadline, and says what it is waiting for. Throws LaunchError.
-  Async<std::shared_ptr<Channel>> connect(Instant deadline);
+  Async<Connection> connect(Instant deadline);
+  // One try, for a node whose job has formed.
+  Async<Connection> reconnect();
 
   // Null unless this node hosts it.
   Server* server() { return server_ ? &*server_ : nullptr; }
@@ -39,6 +41,8 @@ class ServerLink {
   message::Terms terms_;
   const RendezvousSettings& settings_;
   int port_;
+  MemberId id_ = random_number();
+  int dials_ = 0;
   std::optional<Server> server_;
   Strings addresses_;
   bool endpoint_is_ours_ = false;

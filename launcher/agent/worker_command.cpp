@@ -102,11 +102,17 @@ std::string why_no_store(const WorkerSettings& settings, const Inventory& invent
   return "";
 }
 
+Environment shared_environment(Environment env, const Inventory& inventory, int workers_on_machine) {
+  env.emplace(async_error_variables(inventory.python).first, "1");
+  if (workers_on_machine > 1) env.emplace("OMP_NUM_THREADS", "1");
+  return env;
+}
+
 Command worker_command(const WorkerContext& context, int worker) {
   const int local_rank = context.first_local_rank + worker;
   const auto& place = context.place;
   const auto& settings = context.settings;
-  auto env = context.env;
+  auto env = shared_environment(context.env, context.inventory, context.workers_on_machine);
   for (const auto& [name, number] : std::map<std::string, int>{{"RANK", place.first_rank + worker},
                                                                {"WORLD_SIZE", place.world_size},
                                                                {"LOCAL_RANK", local_rank},
@@ -125,8 +131,7 @@ Command worker_command(const WorkerContext& context, int worker) {
   env["TORCHELASTIC_RUN_ID"] = place.run_id;
   env["TORCHELASTIC_USE_AGENT_STORE"] = context.store_is_served ? "True" : "False";
   env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = settings.signals_text;
-  env.emplace(async_error_variables(context.inventory.python).first, "1");
-  if (context.workers_on_machine > 1) env.emplace("OMP_NUM_THREADS", "1");
+
   if (settings.virtual_local_rank) give_one_gpu(env, local_rank);
   add_jax_variables(context, local_rank, env);
   if (context.answers_for_slurm) describe_worker_to_slurm_readers(env);

@@ -34,6 +34,8 @@ void check_workers_fit(const WorkerSettings& settings, int workers, const Invent
 std::string why_no_store(const WorkerSettings& settings, const Inventory& inventory, const Environment& env);
 bool torch_is_older_than(const Inventory& inventory, std::string_view version);
 
+// What is the same for every worker and attempt.
+Environment shared_environment(Environment env, const Inventory& inventory, int workers_on_machine);
 Command worker_command(const WorkerContext& context, int worker);
 // For --exec: the node's place, and nothing that would make the program take itself for a worker.
 Command node_command(const WorkerContext& context);

@@ -26,14 +26,18 @@ std::int64_t count_oom_kills() {
 
 }  // namespace
 
-Workers::Workers(Loop& loop, Reaper& reaper, Outputs& outputs, std::shared_ptr<LogTree> logs, AttemptPlan plan,
-                 std::function<void(Failure)> on_failure)
+Workers::Workers(Loop& loop, Reaper& reaper, Outputs& outputs, Preloader& preloader, std::shared_ptr<LogTree> logs,
+                 AttemptPlan plan, std::function<void(Failure)> on_failure,
+                 std::function<void(message::Vitals)> on_vitals)
     : loop_(loop),
       reaper_(reaper),
       outputs_(outputs),
+      preloader_(preloader),
       logs_(std::move(logs)),
       plan_(std::move(plan)),
       on_failure_(std::move(on_failure)),
+      on_vitals_(std::move(on_vitals)),
+      watch_(loop, plan_.attempt, plan_.master_port),
       grace_(loop),
       oom_kills_before_(count_oom_kills()) {}
 
@@ -43,47 +47,88 @@ Async<> Workers::run() {
                                       names = plan_.names] { *opened = logs->open_attempt(id, attempt, names); };
   const bool in_time = co_await run_blocking(loop_, open, Clock::now() + log_directory_time);
   if (!in_time) log::warn("the log directory does not answer, so all output goes to the console");
+  if (plan_.watch_parent) co_await watch_.install(*plan_.watch_parent);
+  forks_ = co_await preloader_.can_fork(plan_.commands, stopping_);
   for (std::size_t i = 0; i < plan_.names.size() && !stopping_; ++i) {
-    start_worker(plan_.commands[i], plan_.names[i], in_time ? std::move((*opened)[i]) : WorkerLogs());
+    WorkerLogs logs;
+    if (in_time) logs = std::move((*opened)[i]);
+    co_await start_worker(plan_.commands[i], plan_.names[i], std::move(logs));
   }
 
+  start(loop_, keep_watch(shared_from_this()));
   auto& changes = reaper_.changes();
   while (any_running() && Clock::now() < give_up_) co_await changes.wait(give_up_);
-  if (has_children()) end_leftovers();
-  while (has_children() && Clock::now() < give_up_) {
+  if (!processes().empty()) end_leftovers();
+  while (!processes().empty() && Clock::now() < give_up_) {
     if (give_up_ != never) signal_everything(SIGKILL);
     co_await changes.wait(give_up_);
   }
   grace_.cancel();
-  if (const auto stuck = descendants(); !stuck.empty()) log::warn(describe_unkillable(stuck));
+  if (const auto stuck = processes(); !stuck.empty()) log::warn(describe_unkillable(stuck));
   while (reports_pending_ > 0) co_await changes.wait();
+  // Now, since this may be destroyed a little later, when their numbers are other processes'.
+  for (auto& worker : workers_) worker.process.reset();
   co_await outputs_.drain(Clock::now() + evidence_time);
 }
 
-void Workers::start_worker(Command command, const WorkerName& name, WorkerLogs logs) {
+std::vector<WatchedWorker> Workers::watched() const {
+  return collect(workers_, [](const Worker& worker) {
+    return WatchedWorker{worker.name.rank, worker.process && !worker.process->status() ? worker.process->pid() : 0,
+                         *worker.printed, fs::path(worker.error_file).parent_path()};
+  });
+}
+
+Async<> Workers::keep_watch(std::shared_ptr<Workers> self) {
+  while (true) {
+    co_await pause_for(self->loop_, 1s);
+    if (!self->any_running()) co_return;
+    auto vitals = co_await self->watch_.look(self->watched());
+    if (self->any_running()) self->on_vitals_(std::move(vitals));
+  }
+}
+
+Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs) {
   auto& worker = workers_.emplace_back();
   worker.name = name;
   worker.error_file = command.env["TORCHELASTIC_ERROR_FILE"] = logs.error_file;
+
   std::array<Fd, 2> write_ends;
   for (const auto stream : {Stream::out, Stream::err}) {
     auto& source = logs.streams.at(static_cast<std::size_t>(stream));
     const bool direct = source.to_console && !source.file;
     // With nothing to keep apart, the worker gets the terminal itself, and pdb works.
-    if (direct && plan_.alone_on_console && ::isatty(descriptor_of(stream)) != 0) continue;
+    if (direct && plan_.alone_on_console && !plan_.watch_parent && ::isatty(descriptor_of(stream)) != 0) continue;
     auto pipe = make_output_pipe(direct ? std::optional(stream) : std::nullopt);
     source.from = std::move(pipe.read);
+    source.bytes_seen = worker.printed;
     if (stream == Stream::err) source.tail = worker.errors;
     outputs_[stream].add(std::move(source));
     write_ends.at(static_cast<std::size_t>(stream)) = std::move(pipe.write);
   }
   command.output = write_ends.front().get();
   command.errors = write_ends.back().get();
-  worker.process.emplace(reaper_, command, [this, &worker] {
+  if (forks_) {
+    auto equipped = command;
+    watch_.equip(equipped, name.rank, true);
+    const std::function<void(pid_t)> take = [this, &worker](pid_t pid) { adopt(worker, pid); };
+    forks_ = co_await preloader_.fork(std::move(equipped), take);
+  }
+  if (worker.process) co_return;
+  watch_.equip(command, name.rank, false);
+  adopt(worker, spawn(command));
+}
+
+void Workers::adopt(Worker& worker, pid_t pid) {
+  worker.process.emplace(reaper_, pid, [this, &worker] {
     const auto status = worker.process ? worker.process->status() : std::nullopt;
     if (!status || status->succeeded()) return;
     ++reports_pending_;
     start(loop_, report(worker, *status));
   });
+  if (!stopping_) return;
+  // It was being forked when the others were told.
+  worker.errors_when_stopped = "";
+  worker.process->signal_group(SIGKILL);
 }
 
 Async<> Workers::report(const Worker& worker, ExitStatus status) {
@@ -107,6 +152,8 @@ Async<> Workers::report(const Worker& worker, ExitStatus status) {
     failure = explain_exit(remains);
   }
   if (failure) {
+    // A worker without peers lost some connection of its own.
+    if (failure->kind == FailureKind::communication && plan_.world_size == 1) failure->kind = FailureKind::error;
     failure->host = worker.name.host;
     failure->rank = worker.name.rank;
     failure->local_rank = worker.name.local_rank;
@@ -125,6 +172,7 @@ bool Workers::any_running() const {
 
 void Workers::stop(int signal) {
   if (std::exchange(stopping_, true)) return;
+  reaper_.changes().notify();
   for (auto& worker : workers_) {
     if (!worker.process) continue;
     if (!worker.process->status()) worker.errors_when_stopped = worker.errors->get();
@@ -152,7 +200,7 @@ void Workers::kill() {
 void Workers::end_leftovers() {
   const auto groups =
       collect(workers_, [](const Worker& worker) { return worker.process ? worker.process->pid() : 0; });
-  for (const auto& process : descendants()) {
+  for (const auto& process : processes()) {
     if (!stopping_ || !has(groups, process.group)) ::kill(process.pid, SIGTERM);
   }
   if (!std::exchange(stopping_, true))
@@ -163,7 +211,7 @@ void Workers::signal_everything(int signal) {
   for (auto& worker : workers_) {
     if (worker.process) worker.process->signal_group(signal);
   }
-  for (const auto& process : descendants()) ::kill(process.pid, signal);
+  for (const auto& process : processes()) ::kill(process.pid, signal);
 }
 
 void Workers::forward(int signal) {

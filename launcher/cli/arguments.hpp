@@ -7,7 +7,7 @@
 
 namespace gpulaunch {
 
-inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot"};
+inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot", "server", "status"};
 
 struct Arguments {
   std::string subcommand;  // empty for a run

@@ -30,7 +30,12 @@ constexpr auto option_table = std::to_array<Option>({
     {"token-file", ours, job, "FILE", "A secret that every node must hold. Or set GPULAUNCH_TOKEN"},
     {"store-allow", ours, job, "CIDR,...", "Admit only these networks, and this host, to the workers' store"},
     {"role", torchrun, job, "NAME", "The role of this node's workers (default)"},
-    {"max-restarts", torchrun, job, "N", "Restarts of the whole job after a worker fails (0)"},
+    {"max-restarts", torchrun, job, "N", "Restarts of the whole job after a failure, a hang or a lost node"},
+    {"spares", ours, job, "N", "Further nodes, which wait to take a lost one's place"},
+    {"node-timeout", ours, job, "SECONDS",
+     "Give a silent node up after this long (60, if the job can restart or resize)"},
+    {"hang-timeout", ours, job, "SECONDS",
+     "After this long with no output or collective, show every rank's stack and fail"},
 
     {"check", ours, checks, "off|quick|full", "How much to prove before the entrypoint runs (quick)"},
     {"strict", ours, checks, "", "Let warnings stop the launch too"},
@@ -43,12 +48,13 @@ constexpr auto option_table = std::to_array<Option>({
     {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
     {"html", command_line_only, checks, "FILE",
      "With doctor: write the findings, topology and bandwidths as a web page"},
-    {"json", command_line_only, checks, "", "With doctor, env and topo: print that JSON"},
+    {"json", command_line_only, checks, "", "With doctor, env, topo and status: print that JSON"},
 
     {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},
     {"no-python", torchrun, entrypoint, "", "SCRIPT is a program"},
     {"run-path", torchrun, entrypoint, "", "Run SCRIPT with runpy.run_path"},
     {"exec", ours, entrypoint, "", "After the checks, become SCRIPT, which starts its own workers"},
+    {"preload", ours, entrypoint, "MODULE,...", "Import these during the checks, and fork the workers from there"},
     {"numa-binding", torchrun_no_pet, entrypoint, "MODE", "node, socket, exclusive or core-complex"},
     {"virtual-local-rank", torchrun, entrypoint, "", "Give each worker LOCAL_RANK=0 and one visible GPU"},
     {"signals-to-handle", torchrun, entrypoint, "LIST", "Signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)"},
@@ -63,10 +69,13 @@ constexpr auto option_table = std::to_array<Option>({
     {"duplicate-stdout-filters", torchrun, output, "TEXT,...", "Copy matching teed lines to filtered_stdout.log"},
     {"duplicate-stderr-filters", torchrun, output, "TEXT,...", "Copy matching teed lines to filtered_stderr.log"},
 
+    {"events", ours, output, "FILE", "Append what happens to the job, as lines of JSON"},
+    {"metrics-port", ours, output, "[ADDRESS:]PORT", "Serve /healthz and Prometheus's /metrics"},
+
     {"monitor-interval", torchrun, torchrun_only, "SECONDS", "Nothing is polled"},
     {"exit-barrier-timeout", torchrun, torchrun_only, "SECONDS", "Every node waits for the whole job"},
     {"start-method", torchrun, torchrun_only, "METHOD", "Workers are always new processes"},
-    {"event-log-handler", torchrun, torchrun_only, "null|console", "Use --report"},
+    {"event-log-handler", torchrun, torchrun_only, "null|console", "Use --events"},
     {"logs-specs", torchrun_no_pet, torchrun_only, "default", "Use the output flags"},
 
     {"config", ours, general, "FILE", "A TOML file of settings and plugins"},

@@ -129,6 +129,12 @@ RendezvousSettings read_rendezvous(const Lookup& given) {
   if (const auto* address = given("local-addr")) settings.local_addr = to_host_port(*address).host;
   if (const auto* timeout = given("join-timeout")) settings.join_seconds = to_duration(*timeout);
   if (const auto* restarts = given("max-restarts")) settings.max_restarts = to_integer(*restarts, 0, INT_MAX);
+  if (const auto* spares = given("spares")) settings.spares = to_integer(*spares, 0, max_nodes_in_job);
+  if (const auto* timeout = given("node-timeout")) {
+    settings.node_timeout = to_duration(*timeout);
+    if (settings.node_timeout < 1) reject(*timeout, "this is at least 1 second");
+  }
+  if (const auto* timeout = given("hang-timeout")) settings.hang_seconds = to_duration(*timeout, true);
   if (const auto* allowed = given.even_if_empty("store-allow")) {
     for (const auto& item : split(allowed->value.empty() ? " " : allowed->value, ',')) {
       const auto subnet = Subnet::parse(trim(item));
@@ -185,6 +191,19 @@ Launch read_launch(const Lookup& given, const WorkerSettings& settings) {
   return given.on("no-python") || names_a_program ? Launch::program : Launch::script;
 }
 
+void read_preload(const Given& modules, WorkerSettings& settings, Strings& warnings) {
+  const auto names = split_list(modules.value, ',');
+  for (const auto& name : names) {
+    if (!is_variable_name(replace_all(name, ".", "_"))) reject(modules, text("'{}' is not a module's name", name));
+  }
+  const bool has_python_options = !settings.entrypoint.empty() && settings.entrypoint.front().starts_with('-');
+  if ((settings.launch == Launch::script && !has_python_options) || settings.launch == Launch::module) {
+    settings.preload = names;
+  } else {
+    warnings.emplace_back("--preload has no effect: it is for a script, or a module with --module");
+  }
+}
+
 WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings entrypoint, Settings& all) {
   WorkerSettings settings{.entrypoint = std::move(entrypoint),
                           .exec = all.mode == Mode::run && given.on("exec"),
@@ -193,6 +212,8 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   settings.launch = read_launch(given, settings);
   if (all.rendezvous.get_nodes || all.mode != Mode::run || settings.exec) settings.per = WorkersPer::gpu_if_any;
   if (const auto* count = given.even_if_empty("nproc-per-node")) read_worker_count(*count, settings);
+  if (const auto* modules = given("preload"); modules != nullptr && all.mode == Mode::run)
+    read_preload(*modules, settings, all.warnings);
   if (const auto* role = given.even_if_empty("role")) settings.role = role->value;
   if (const auto* mode = given("numa-binding")) {
     settings.numa_binding = enum_named<NumaBinding>(to_choice(*mode, {"node", "socket", "exclusive", "core-complex"}));
@@ -243,10 +264,26 @@ CheckSettings read_checks(const Lookup& given, std::vector<PluginSpec> plugins) 
 }
 
 void refuse_supervision_with_exec(const Lookup& given, const Settings& settings) {
-  for (const auto* name :
-       {"max-restarts", "log-dir", "redirects", "tee", "log-line-prefix-template", "local-ranks-filter", "ranks-filter",
-        "duplicate-stdout-filters", "duplicate-stderr-filters", "numa-binding", "virtual-local-rank",
-        "signals-to-handle", "shutdown-timeout", "store-allow", "run-path"}) {
+  for (const auto* name : {"max-restarts",
+                           "log-dir",
+                           "redirects",
+                           "tee",
+                           "log-line-prefix-template",
+                           "local-ranks-filter",
+                           "ranks-filter",
+                           "duplicate-stdout-filters",
+                           "duplicate-stderr-filters",
+                           "numa-binding",
+                           "virtual-local-rank",
+                           "signals-to-handle",
+                           "shutdown-timeout",
+                           "store-allow",
+                           "run-path",
+                           "spares",
+                           "node-timeout",
+                           "hang-timeout",
+                           "metrics-port",
+                           "preload"}) {
     // PET_* variables may well be meant for a torchrun that the entrypoint starts.
     const auto* option = given(name);
     if (option == nullptr || option->source == Source::pet_variable) continue;
@@ -257,6 +294,18 @@ void refuse_supervision_with_exec(const Lookup& given, const Settings& settings)
   if (settings.rendezvous.nodes.min != settings.rendezvous.nodes.max) {
     throw UsageError("MIN:MAX needs a launcher that stays to supervise the workers, so it cannot be used with --exec");
   }
+}
+
+std::optional<HostPort> read_metrics_port(const Lookup& given, const Environment& env, const Settings& settings) {
+  const Given torchruns{
+      settings.mode == Mode::run && !settings.workers.exec ? value_of(env, "TORCHELASTIC_HEALTH_CHECK_PORT") : "",
+      "TORCHELASTIC_HEALTH_CHECK_PORT"};
+  const auto& port = given("metrics-port") != nullptr ? *given("metrics-port") : torchruns;
+  if (port.value.empty()) return std::nullopt;
+  if (!contains(port.value, ":")) return HostPort{"", to_integer(port, 1, UINT16_MAX)};
+  auto where = to_host_port(port);
+  if (!where.port || !IpAddress::parse(where.host)) reject(port, text("'{}' is not PORT or ADDRESS:PORT", port.value));
+  return where;
 }
 
 std::string to_directory(const Given& given) {
@@ -270,7 +319,8 @@ void check_operands(const Lookup& given, const std::string& subcommand, Settings
   const bool has_one = !operands.empty() && !operands.front().empty();
   if (settings.mode == Mode::run) {
     if (!has_one) throw UsageError("no script to run; see gpulaunch --help");
-    if (settings.json) throw UsageError("--json is for doctor, env and topo. A run writes the same with --report FILE");
+    if (settings.json)
+      throw UsageError("--json is for doctor, env, topo and status. A run writes the same with --report FILE");
     if (const auto* sysroot = given("sysroot"))
       reject(*sysroot, "this is for doctor, env and topo. A job runs on this machine");
   } else if (settings.tool == Tool::snapshot) {
@@ -303,6 +353,8 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
     if (settings.mode != Mode::doctor) reject(*file, "this is for gpulaunch doctor");
     settings.html_file = file->value;
   }
+  if (const auto* file = given("events")) settings.events_file = file->value;
+  settings.metrics = read_metrics_port(given, env, settings);
   if (given.on("quiet")) settings.verbosity = log::Verbosity::quiet;
   if (given.on("verbose")) settings.verbosity = log::Verbosity::verbose;
 

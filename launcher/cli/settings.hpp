@@ -14,6 +14,8 @@
 
 namespace gpulaunch {
 
+inline constexpr int default_master_port = 29500;
+inline constexpr int default_rendezvous_port = 29400;
 inline constexpr const char* token_variable = "GPULAUNCH_TOKEN";
 
 struct RendezvousSettings {
@@ -32,7 +34,10 @@ struct RendezvousSettings {
   std::string local_addr;
   double join_seconds = 900;
   double last_call_seconds = 30;
-  int max_restarts = 0;
+  std::optional<int> max_restarts;
+  int spares = 0;
+  std::optional<double> node_timeout;
+  double hang_seconds = 0;
   std::vector<Subnet> store_clients;
   std::optional<Given> hosts;
   std::optional<Given> host_file;
@@ -49,6 +54,7 @@ struct WorkerSettings {
   Strings entrypoint;
   Launch launch = Launch::script;
   std::string python;  // when the command names one
+  Strings preload;
   bool exec = false;
   WorkersPer per = WorkersPer::number;
   int count = 1;
@@ -82,9 +88,9 @@ struct CheckSettings {
   std::vector<PluginSpec> plugins;
 };
 
-// Commands that look at one machine, and take no part in a job.
-enum class Tool { none, topo, snapshot };
-GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot")
+// Commands that are no node of a job.
+enum class Tool { none, topo, snapshot, server, status };
+GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot", "server", "status")
 
 struct Settings {
   Mode mode = Mode::run;
@@ -95,6 +101,8 @@ struct Settings {
   CheckSettings checks;
   std::string report_file;
   std::string html_file;
+  std::string events_file;
+  std::optional<HostPort> metrics;
   std::string site_dir = "/etc/gpulaunch";
   std::string sysroot;
   std::string snapshot_dir;

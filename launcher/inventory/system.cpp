@@ -48,7 +48,7 @@ std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, cons
   if (!query.script.empty() && !path_exists(query.script)) {
     const auto hint = find_on_path(query.script, env)
                           ? "; to run a program from the PATH, add --no-python, or --exec if it starts its own workers"
-                          : did_you_mean(query.script, {"doctor", "env", "topo", "snapshot"});
+                          : did_you_mean(query.script, {"doctor", "env", "topo", "snapshot", "server", "status"});
     return EntrypointProblem{exit_status::not_found, text("the script {} was not found{}", query.script, hint)};
   }
   if (!query.needs_python) return std::nullopt;

@@ -7,8 +7,6 @@
 namespace gpulaunch {
 namespace {
 
-constexpr int static_port = 29500;
-constexpr int c10d_port = 29400;
 constexpr int max_local_nodes = 256;
 constexpr const char* loopback = "127.0.0.1";
 
@@ -37,7 +35,8 @@ std::optional<std::string> sign_of_a_cluster(const Surroundings& here) {
 Placement on_this_machine(const RendezvousSettings& settings, const Surroundings& here) {
   Placement placement;
   placement.nodes = settings.nodes;
-  placement.local_nodes = settings.nodes.max;
+  placement.spares = settings.spares;
+  placement.local_nodes = settings.nodes.max + settings.spares;
   placement.one_machine = placement.loopback_only = placement.one_command = true;
   placement.host = loopback;
   placement.console = "this machine";
@@ -64,7 +63,7 @@ Placement start_all_here(const Settings& all, const Surroundings& here) {
              "to run them all on this machine",
              settings.nodes.max, *sign));
   }
-  if (settings.nodes.max > max_local_nodes)
+  if (settings.nodes.max + settings.spares > max_local_nodes)
     throw UsageError(text("at most {} nodes can run on one machine", max_local_nodes));
   if (all.workers.exec)
     throw UsageError("--exec makes this process one node's entrypoint, so it cannot start several nodes");
@@ -88,6 +87,7 @@ std::string console_of(const Surroundings& here) {
 Placement join_others(const RendezvousSettings& settings, const Surroundings& here) {
   Placement placement;
   placement.nodes = settings.nodes;
+  placement.spares = settings.spares;
   placement.node_rank = settings.node_rank;
   placement.run_id = settings.run_id.value_or("");
   placement.scheduler_index = scheduler_index(here.env);
@@ -95,10 +95,10 @@ Placement join_others(const RendezvousSettings& settings, const Surroundings& he
   if (placement.run_id.empty()) placement.run_id = "none";
   if (settings.endpoint) {
     placement.host = settings.endpoint->host;
-    placement.port = settings.endpoint->port.value_or(c10d_port);
+    placement.port = settings.endpoint->port.value_or(default_rendezvous_port);
   } else {
     placement.host = settings.master_addr.value_or(loopback);
-    placement.port = settings.master_port.value_or(settings.c10d ? c10d_port : static_port);
+    placement.port = settings.master_port.value_or(settings.c10d ? default_rendezvous_port : default_master_port);
   }
   if (placement.port == 0) throw UsageError("with several nodes the port cannot be 0: the others would not know it");
 
@@ -137,8 +137,9 @@ std::vector<int> ports_for(const std::string& run_id) {
 NodeCount count_gang(const RendezvousSettings& settings, const Gang& gang) {
   if (!gang.tasks) return settings.nodes;
   const int tasks = *gang.tasks;
-  const auto [least, most] = settings.nodes;
-  if (!settings.has_count || (least == most && (most == gang.machines || most == tasks))) return {tasks, tasks};
+  const int all_but_spares = std::max(gang.machines - settings.spares, 1);
+  const auto [least, most] = settings.has_count ? settings.nodes : NodeCount{all_but_spares, all_but_spares};
+  if (least == most && (most == gang.machines || most == tasks)) return {tasks, tasks};
   if (least > gang.machines || tasks % gang.machines != 0) {
     throw UsageError(text("the job needs {}, and was started as {} on {}", counted(least, "node"),
                           counted(tasks, "task"), counted(gang.machines, "machine")));
@@ -164,9 +165,10 @@ Placement join_gang(RendezvousSettings settings, const Gang& gang, const Surroun
     const auto port = settings.master_port > 0 ? settings.master_port : gang.port;
     placement.port_is_promised = port || gang.run_id.empty();
     if (!placement.port_is_promised) placement.other_ports = ports_for(gang.run_id);
-    placement.port = placement.port_is_promised ? port.value_or(c10d_port) : placement.other_ports.back();
+    placement.port = placement.port_is_promised ? port.value_or(default_rendezvous_port) : placement.other_ports.back();
     if (!placement.port_is_promised) placement.other_ports.pop_back();
   }
+  placement.spares = is_whole_job && gang.tasks ? *gang.tasks - placement.nodes.max : settings.spares;
   placement.scheduler_index = gang.index;
   placement.console = gang.console.empty() ? console_of(here) : gang.console;
   placement.one_command = is_whole_job && !gang.console.empty();
@@ -190,8 +192,9 @@ Placement start_elsewhere(Starter starter, const RendezvousSettings& settings, i
                           const Surroundings& here) {
   Placement placement;
   placement.starter = starter;
-  placement.nodes = settings.has_count ? settings.nodes : NodeCount{available, available};
-  placement.nodes_to_start = std::min(available, placement.nodes.max);
+  const int all_but_spares = std::max(available - settings.spares, 1);
+  placement.nodes = settings.has_count ? settings.nodes : NodeCount{all_but_spares, all_but_spares};
+  placement.nodes_to_start = std::min(available, placement.nodes.max + settings.spares);
   placement.run_id = here.fresh_id;
   if (available < placement.nodes.min) {
     throw UsageError(text("the job needs {}, and {} {}. To run them all on this machine, use --local",
@@ -212,7 +215,8 @@ Placement place(const Settings& settings, const Surroundings& here) {
     throw UsageError(text("--standalone is one node, but the node count is {}", rendezvous.nodes.min));
   }
   if (!here.hosts.empty()) return start_elsewhere(Starter::ssh, rendezvous, static_cast<int>(here.hosts.size()), here);
-  const bool is_alone = rendezvous.standalone || (rendezvous.has_count && rendezvous.nodes.max == 1) ||
+  const bool is_alone = rendezvous.standalone ||
+                        (rendezvous.has_count && rendezvous.nodes.max + rendezvous.spares == 1) ||
                         (here.over_ssh && here.over_ssh->count == 1);
   if (const auto gang = is_alone ? std::nullopt : find_gang(rendezvous, here)) {
     auto placement = join_gang(rendezvous, *gang, here);
@@ -222,6 +226,7 @@ Placement place(const Settings& settings, const Surroundings& here) {
   if (is_alone || !rendezvous.has_count) {
     auto alone = rendezvous;
     alone.nodes = {};
+    alone.spares = 0;
     auto placement = on_this_machine(alone, here);
     placement.counted_by_scheduler = here.over_ssh && !rendezvous.has_count;
     placement.answers_for_slurm = rendezvous.get_nodes;

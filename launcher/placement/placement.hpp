@@ -24,6 +24,7 @@ struct Placement {
   int nodes_to_start = 0;
   std::vector<ListedHost> hosts;
   NodeCount nodes;
+  int spares = 0;
   std::string run_id;
 
   int local_nodes = 1;       // agents to start here

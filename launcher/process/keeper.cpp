@@ -18,8 +18,18 @@ namespace {
 
 // An agent has already waited for whatever it could not kill, and has named it.
 constexpr auto second_look = 100ms;
+constexpr char lease_mark = 'L';
+constexpr char exec_mark = 'X';
+constexpr std::size_t lease_digits = 20;
 
 }  // namespace
+
+void tell_keeper_of_lease(int link, Instant lease_end) {
+  const auto words = text("{}{:0{}}", lease_mark, lease_end.time_since_epoch().count(), lease_digits);
+  ::send(link, words.data(), words.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void ask_keeper_to_exec(int link, const Command& command) { write_all(link, exec_mark + encode_command(command)); }
 
 int common_status(const std::vector<int>& statuses, bool independent) {
   // Only a job that succeeded gives a node 0. The last two may be a node's own, in a job that went on without it.
@@ -60,7 +70,7 @@ int Keeper::keep() {
   while (!std::ranges::all_of(agents_, [](const Agent& agent) { return agent.status.has_value(); })) wait_for_events();
   for (auto& agent : agents_) {
     while (agent.link) read_link(agent);
-    if (agent.status == 0 && !agent.said.empty()) return hand_over(decode_command(agent.said));
+    if (agent.status == 0 && !agent.said.empty()) return hand_over(decode_command(agent.said.substr(1)));
   }
   return common_status(
       collect(agents_, [](const Agent& agent) { return agent.status.value_or(exit_status::internal_error); }));
@@ -84,10 +94,13 @@ void Keeper::wait_for_events() {
   std::vector<pollfd> watched{{signals_.get(), POLLIN, 0}};
   for (const auto& agent : agents_) watched.push_back({agent.link.get(), POLLIN, 0});
   watched.push_back({control_.get(), POLLIN, 0});
-  ::poll(watched.data(), watched.size(), -1);
+  auto next_look = never;
+  for (const auto& agent : agents_) next_look = std::min(next_look, agent.lease.next_look());
+  ::poll(watched.data(), watched.size(), poll_timeout(next_look));
   if (watched.back().revents != 0) read_control();
   for (std::size_t i = 0; i < agents_.size(); ++i) {
     if (watched[i + 1].revents != 0) read_link(agents_[i]);
+    enforce_lease(agents_[i]);
   }
   while (const auto signal = signals_.next()) {
     if (*signal == SIGCHLD) {
@@ -116,6 +129,22 @@ void Keeper::read_link(Agent& agent) {
     agent.said.append(chunk.data(), got);
   } else {
     agent.link.reset();
+    agent.lease = {};
+  }
+  for (; agent.said.starts_with(lease_mark) && agent.said.size() > lease_digits; agent.said.erase(0, 1 + lease_digits))
+    agent.lease.renew(Instant(Duration(parse_integer(agent.said.substr(1, lease_digits)).value_or(0))));
+}
+
+void Keeper::enforce_lease(Agent& agent) const {
+  const auto step = agent.lease.look(Clock::now());
+  if (step == Lease::Step::none) return;
+  auto spared = spared_;
+  for (const auto& other : agents_) {
+    if (other.pid != agent.pid) spared.insert(other.pid);
+  }
+  const int signal = step == Lease::Step::kill ? SIGKILL : SIGSTOP;
+  for (const auto& process : descendants(spared)) {
+    if (process.pid != agent.pid) ::kill(process.pid, step == Lease::Step::thaw ? SIGCONT : signal);
   }
 }
 

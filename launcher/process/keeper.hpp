@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/base/fd.hpp"
+#include "launcher/process/lease.hpp"
 #include "launcher/process/signal_fd.hpp"
 #include "launcher/process/spawn.hpp"
 
@@ -19,7 +20,10 @@ inline constexpr char sibling_agent_ended = 0;
 // The job's status, from its nodes'. They are `independent` when other programs took their places.
 int common_status(const std::vector<int>& statuses, bool independent = false);
 
-// An agent that writes an encoded command back before it exits has the keeper replace itself with that.
+// What an agent can say on its link. The keeper replaces itself with the command once the agent has exited.
+void tell_keeper_of_lease(int link, Instant lease_end);
+void ask_keeper_to_exec(int link, const Command& command);
+
 class Keeper {
  public:
   // `control`, where there is one, is read like signals, and its end ends the node.
@@ -36,12 +40,14 @@ class Keeper {
     Fd link;
     std::string said;
     std::optional<int> status;
+    Lease lease;
   };
 
   int hand_over(const Command& command);
   void wait_for_events();
   void read_control();
   void tell_agents(char byte);
+  void enforce_lease(Agent& agent) const;
   void reap();
   static void read_link(Agent& agent);
 

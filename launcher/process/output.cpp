@@ -157,6 +157,7 @@ bool OutputPump::copy(Feed& feed) {
   }
   const std::string_view bytes(chunk_.data(), got);
   feed.last_read = Clock::now();
+  if (source.bytes_seen) *source.bytes_seen += got;
   if (source.tail) source.tail->add(bytes);
   if (source.file) source.file->write(bytes);
   if (source.filter) source.filter->feed(bytes);

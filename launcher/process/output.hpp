@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <list>
 #include <memory>
@@ -34,6 +35,7 @@ struct OutputSource {
   std::optional<LogFile> file;
   std::optional<LineFilter> filter;
   std::shared_ptr<Tail> tail;
+  std::shared_ptr<std::atomic<std::uint64_t>> bytes_seen;
 };
 
 // Copies workers' output to one console stream and their files, on a thread of its own. When a reader is slow this

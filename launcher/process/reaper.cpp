@@ -23,8 +23,7 @@ Async<> Reaper::reap() {
   }
 }
 
-Child::Child(Reaper& reaper, const Command& command, std::function<void()> on_exit)
-    : reaper_(reaper), pid_(spawn(command)) {
+Child::Child(Reaper& reaper, pid_t pid, std::function<void()> on_exit) : reaper_(reaper), pid_(pid) {
   reaper_.watchers_[pid_] = [this, on_exit = std::move(on_exit)](ExitStatus status) {
     status_ = status;
     group_gone_ = ::kill(-pid_, 0) != 0;

@@ -31,7 +31,10 @@ class Reaper {
 // A running process. Destroying this kills its group, and leaves the reaping to the Reaper.
 class Child {
  public:
-  Child(Reaper& reaper, const Command& command, std::function<void()> on_exit);
+  Child(Reaper& reaper, const Command& command, std::function<void()> on_exit)
+      : Child(reaper, spawn(command), std::move(on_exit)) {}
+  // Takes over a child that leads its own session, and has not ended.
+  Child(Reaper& reaper, pid_t pid, std::function<void()> on_exit);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();

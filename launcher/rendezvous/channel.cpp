@@ -41,6 +41,7 @@ Async<> Channel::write_queued(std::shared_ptr<Channel> self) {
     const auto batch = std::exchange(self->queued_, {});
     co_await asio::async_write(self->socket_, asio::buffer(batch), into(error));
   }
+  self->write_failed_ = self->write_failed_ || (error && error != asio::error::broken_pipe);
   self->queued_.clear();
   self->idle_ = true;
   self->changed_.notify();
@@ -55,6 +56,8 @@ Async<std::optional<std::string>> Channel::read_exactly(std::size_t size) {
     bytes.resize(std::min(size, have + step));
     ErrorCode error;
     co_await asio::async_read(socket_, asio::buffer(bytes) + have, into(error));
+    // A write may have taken the error of a reset, which leaves a read only an end.
+    saw_end_ = error == asio::error::eof && !write_failed_;
     if (error) co_return std::nullopt;
   }
   co_return bytes;
@@ -76,6 +79,12 @@ Async<> Channel::flush(Instant deadline) { co_await changed_.wait_for(idle_, dea
 void Channel::close() {
   ErrorCode ignored;
   socket_.close(ignored);
+}
+
+void Channel::reset() {
+  ErrorCode ignored;
+  socket_.set_option(Tcp::socket::linger(true, 0), ignored);
+  close();
 }
 
 void Channel::close_at(Instant deadline) {

@@ -29,6 +29,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Until all that is queued has gone to the kernel.
   Async<> flush(Instant deadline);
   void close();
+  // So that the other end sees an error, and does not take it for a farewell.
+  void reset();
+  [[nodiscard]] bool was_closed_by_peer() const { return saw_end_; }
   void close_at(Instant deadline);
   void stay_open() { alarm_.cancel(); }
 
@@ -49,6 +52,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::size_t frame_limit_;
   std::optional<Seal> seal_;
   bool saw_forgery_ = false;
+  bool saw_end_ = false;
+  bool write_failed_ = false;
 };
 
 // Numeric, with an IPv4 peer of a dual-stack socket in its IPv4 form.

@@ -42,6 +42,7 @@ Async<Connection> connect_to_one(Loop& loop, std::string address, int port) {
   }
   Connection connection;
   if (error) {
+    connection.nobody_listens = error == asio::error::connection_refused;
     connection.problem = error == asio::error::operation_aborted ? "no answer" : lower(error.message());
   } else {
     connection.channel = std::make_shared<Channel>(loop, std::move(socket));

@@ -12,6 +12,7 @@ struct Connection {
   std::shared_ptr<Channel> channel;  // null when it failed
   std::string problem;
   bool refused = false;  // by a gpulaunch, for its version or its token
+  bool nobody_listens = false;
   message::Welcome welcome;
 };
 

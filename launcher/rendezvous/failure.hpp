@@ -11,10 +11,11 @@ enum class FailureKind {
   lost_node,
   killed,  // from outside: out of memory, or a signal that we did not send
   error,
+  hang,
   unfinished_error,  // had printed a traceback, and was still running when the job was stopped
   communication,
 };
-GPULAUNCH_JSON_ENUM(FailureKind, "lost_node", "killed", "error", "unfinished_error", "communication")
+GPULAUNCH_JSON_ENUM(FailureKind, "lost_node", "killed", "error", "hang", "unfinished_error", "communication")
 
 struct Failure {
   FailureKind kind = FailureKind::error;

@@ -2,22 +2,26 @@
 
 #include <csignal>
 
+#include "launcher/base/ranges.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/base/text.hpp"
 
 namespace gpulaunch {
 namespace {
 
 constexpr auto attendance_reminder = 30s;
+// How long a job that has its nodes waits for its spares too.
+constexpr auto spares_time = 5s;
 // Beyond the grace period: SIGKILL, the wait for it, and the answer.
 constexpr auto teardown_margin = 20s;
+constexpr auto examination_time = 15s;
 
 // The first exit is often a victim's. The less a failure explains, the longer we listen for a better one.
 Duration listening_time(FailureKind kind) {
   switch (kind) {
     case FailureKind::lost_node:
     case FailureKind::killed:
+    case FailureKind::hang:
       return 0s;
     case FailureKind::error:
     case FailureKind::unfinished_error:
@@ -28,78 +32,99 @@ Duration listening_time(FailureKind kind) {
   return 3s;
 }
 
-}  // namespace
-
-Job::Job(const message::Terms& terms, Instant now)
-    : terms_(terms), roster_(terms), now_(now), deadline_(now + from_seconds(terms.join_seconds)) {}
-
-Actions Job::receive(MemberId from, message::ToServer incoming, Instant now) {
-  now_ = now;
-  // A stranger may only join, and a member may do anything else.
-  if (is_member(from) != std::holds_alternative<message::Join>(incoming)) {
-    std::visit([&](auto& content) { on(from, std::move(content)); }, incoming);
-  }
-  return tick(now);
+std::string reason_to_stop(const Failure& cause) {
+  if (cause.kind == FailureKind::hang) return "the job hangs";
+  return cause.kind == FailureKind::lost_node ? text("lost {}", cause.host)
+                                              : text("rank {} on {} failed", cause.rank, cause.host);
 }
 
-Actions Job::disconnect(MemberId member, Instant now) {
-  now_ = now;
-  if (is_member(member)) lose(member, "its connection closed");
-  return tick(now);
+}  // namespace
+
+Job::Job(const message::Terms& terms, std::uint64_t instance, Instant now)
+    : terms_(terms),
+      timing_(terms.lease_seconds),
+      roster_(terms),
+      history_{instance},
+      clock_(now),
+      now_(now),
+      deadline_(now + from_seconds(terms.join_seconds)),
+      next_sweep_(now),
+      fence_(now),
+      born_(now) {}
+
+Actions Job::receive(MemberId from, message::ToServer incoming, Instant now) {
+  advance(now);
+  if (const auto known = presence_.find(from); known != presence_.end()) known->second.heard = now_;
+  if (is_member(from) || std::holds_alternative<message::Join>(incoming)) {
+    std::visit([&](auto& content) { on(from, std::move(content)); }, incoming);
+  }
+  return settle();
+}
+
+Actions Job::disconnect(MemberId member, Parting how, Instant now) {
+  advance(now);
+  const bool may_come_back = how == Parting::broken && timing_.has_lease() && seats_.contains(member);
+  if (is_member(member) && !may_come_back) lose(member, "its connection closed", true);
+  return settle();
 }
 
 Actions Job::tick(Instant now) {
-  now_ = now;
-  if (phase_ == Phase::gathering) tick_gathering();
+  advance(now);
+  return settle();
+}
+
+Actions Job::settle() {
+  if (now_ >= next_sweep_ && !ended()) {
+    next_sweep_ = now_ + timing_.heartbeat;
+    sweep();
+    if (phase_ == Phase::running && attempt_) watch_attempt(*attempt_);
+  }
   if (phase_ == Phase::checking) tick_checking();
-  if (phase_ == Phase::failing && now_ >= deadline_ && !busy_.empty() && cause_) {
-    stop(SIGTERM, false,
-         cause_->kind == FailureKind::lost_node ? text("lost {}", cause_->host)
-                                                : text("rank {} on {} failed", cause_->rank, cause_->host));
-  }
-  if (phase_ == Phase::stopping && now_ >= deadline_) {
-    lost_member_ = lost_member_ || !busy_.empty();
-    busy_.clear();
-  }
-  const bool in_attempt = phase_ == Phase::running || phase_ == Phase::failing || phase_ == Phase::stopping;
-  if (in_attempt && busy_.empty()) conclude_attempt();
+  if (attempt_) tick_attempt(*attempt_);
+  if (phase_ == Phase::gathering) tick_gathering();
   return std::exchange(actions_, {});
 }
 
 Instant Job::next_tick() const {
-  if (phase_ == Phase::gathering) return std::min({deadline_, last_call_, next_announcement_});
-  return round_ ? round_->next_tick() : deadline_;
+  if (ended()) return never;
+  // All that may wait for a heartbeat does.
+  auto next = next_sweep_;
+  for (const auto due : {round_ ? round_->next_tick() : deadline_, last_call_, next_announcement_}) {
+    if (due > now_) next = std::min(next, due);
+  }
+  return clock_.real(next);
 }
 
-void Job::on(MemberId from, message::Join join) {
-  auto objection = roster_.objection(join);
-  if (!objection && phase_ != Phase::gathering) objection = "the job at this endpoint has already started";
-  if (objection) {
-    send(from, message::Refused{*objection});
-    return;
-  }
-  roster_.add(from, std::move(join));
-  attendance_changed();
-}
+bool Job::is_over() const { return ended() || (roster_.size() == 0 && !attempt_ && now_ >= fence_); }
+
+// Gathering
 
 void Job::attendance_changed() {
+  if (phase_ != Phase::gathering) return;
   if (roster_.size() < terms_.min_nodes) {
     last_call_ = never;
   } else if (last_call_ == never) {
-    last_call_ = now_ + from_seconds(terms_.last_call_seconds);
+    // Those who come later than a restart can join the running job.
+    last_call_ = now_ + from_seconds(has_formed_ ? 0 : terms_.last_call_seconds);
   }
+  if (roster_.size() >= terms_.max_nodes) last_call_ = std::min(last_call_, now_ + spares_time);
   // Announcements go to everyone, so they get rarer as the job grows.
   next_announcement_ = std::min(next_announcement_, now_ + 1s + roster_.size() * 5ms);
 }
 
 void Job::tick_gathering() {
   const bool enough = roster_.size() >= terms_.min_nodes;
-  if (roster_.size() == terms_.max_nodes || (enough && now_ >= std::min(last_call_, deadline_))) {
-    actions_.emplace_back(action::CloseDoors{});
+  const bool full = roster_.size() >= terms_.max_nodes + terms_.spares;
+  if (full || (enough && now_ >= std::min(last_call_, deadline_))) {
+    if (now_ < fence_) return;
+    if (full && formations_ == 0) actions_.emplace_back(action::CloseDoors{});
     form();
+  } else if (has_formed_ && !enough && terms_.all_were_started) {
+    end(last_failure_ ? message::End{last_failure_->status, "", last_failure_}
+                      : message::End{exit_status::job_broken, "too few nodes are left"});
   } else if (now_ >= deadline_) {
-    end({exit_status::job_broken,
-         text("the job did not form within {:g} s. {}", terms_.join_seconds, roster_.attendance())});
+    end({exit_status::job_broken, text("the job did not form {}within {:g} s. {}", has_formed_ ? "again " : "",
+                                       terms_.join_seconds, roster_.attendance())});
   } else if (now_ >= next_announcement_) {
     send_all(message::Waiting{roster_.attendance()});
     next_announcement_ = now_ + attendance_reminder;
@@ -108,48 +133,79 @@ void Job::tick_gathering() {
 
 void Job::form() {
   phase_ = Phase::checking;
-  order_ = roster_.rank_order();
-  rank_of_.clear();
+  has_formed_ = true;
+  last_call_ = next_announcement_ = never;
+  order_ = roster_.seat();
+  seats_.clear();
   message::Lead lead;
+  lead.formation = ++formations_;
+  lead.expendable = roster_.size() - terms_.min_nodes;
+  lead.were_checked = order_ == checked_order_;
+  lead.is_restart = history_.attempt >= 0;
+  lead.server_is_standalone = terms_.server_is_standalone;
+  lead.needs_its_port = timing_.has_lease();
+  if (!failure_is_reviewed_) lead.after = last_failure_;
+  if (!lead.were_checked) checked_order_.clear();
   for (auto& place : roster_.assign(order_)) {
     const auto id = order_[place.node_rank];
     const auto& join = roster_.members().at(id);
-    rank_of_[id] = place.node_rank;
     lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, join.node_rank, join.payload});
+    place.history = history_;
+    seats_[id] = place;
     send(id, std::move(place));
+  }
+  for (const auto& [id, join] : roster_.members()) {
+    if (!seats_.contains(id)) send(id, message::Spare{history_});
   }
   send(order_.front(), std::move(lead));
   await_leader();
 }
+
+void Job::regroup(const std::string& reason, const std::optional<Failure>& after) {
+  // Half-run checks may have changed the nodes' variables.
+  if (phase_ == Phase::checking) checked_order_.clear();
+  phase_ = Phase::gathering;
+  deadline_ = std::max(now_, fence_) + from_seconds(terms_.join_seconds);
+  last_call_ = never;
+  round_.reset();
+  send_all(message::Regroup{history_, after, reason});
+  attendance_changed();
+}
+
+// Checking
 
 void Job::await_leader() {
   round_.reset();
   deadline_ = now_ + from_seconds(roster_.members().at(order_.front()).decision_seconds);
 }
 
+bool Job::heeds(MemberId from, int formation) const {
+  return phase_ == Phase::checking && from == order_.front() && formation == formations_ && !round_;
+}
+
 void Job::tick_checking() {
   if (round_) continue_round(round_->tick(now_));
   const auto silent = round_ ? round_->silent_node(now_) : now_ >= deadline_ ? std::optional(0) : std::nullopt;
-  if (silent) lose(order_[*silent], "it stopped answering during the checks");
+  if (silent) lose(order_[*silent], "it stopped answering during the checks", true);
 }
 
 void Job::on(MemberId from, message::OpenRound request) {
-  if (phase_ != Phase::checking || !is_leader(from) || round_) return;
-  if (!Round::is_valid(request, roster_.size())) {
-    lose(from, "it asked for an impossible round");
+  if (!heeds(from, request.formation)) return;
+  if (!Round::is_valid(request, static_cast<int>(order_.size()))) {
+    lose(from, "it asked for an impossible round", true);
     return;
   }
   continue_round(round_.emplace(++rounds_, std::move(request), now_).take_tasks());
 }
 
 void Job::on(MemberId from, message::Offer offer) {
-  if (!round_ || round_->number() != offer.round) return;
-  continue_round(round_->offer(rank_of_.at(from), std::move(offer.payload)));
+  if (!round_ || round_->number() != offer.round || !seats_.contains(from)) return;
+  continue_round(round_->offer(seats_.at(from).node_rank, std::move(offer.payload)));
 }
 
 void Job::on(MemberId from, message::Result result) {
-  if (!round_ || round_->number() != result.round) return;
-  continue_round(round_->finish(rank_of_.at(from), std::move(result), now_));
+  if (!round_ || round_->number() != result.round || !seats_.contains(from)) return;
+  continue_round(round_->finish(seats_.at(from).node_rank, std::move(result), now_));
 }
 
 void Job::continue_round(Round::Mail mail) {
@@ -160,15 +216,18 @@ void Job::continue_round(Round::Mail mail) {
 }
 
 void Job::on(MemberId from, const message::Verdict& verdict) {
-  if (phase_ != Phase::checking || !is_leader(from) || round_) return;
-  send_all(message::Checked{verdict.payload});
-  if (verdict.status != exit_status::success || !verdict.run) {
+  if (!heeds(from, verdict.formation)) return;
+  verdict_ = verdict;
+  failure_is_reviewed_ = true;
+  if (!verdict.earlier_checks_stand) findings_payload_ = verdict.payload;
+  send_seated(message::Checked{verdict.payload});
+  if (verdict.status == exit_status::check_failed && history_.attempt >= 0) {
+    end({exit_status::job_broken, "a check failed, so the job could not restart"});
+  } else if (verdict.status != exit_status::success || !verdict.run) {
     end({verdict.status, verdict.reason});
   } else if (!verdict.exclude.empty()) {
     leave_out(verdict.exclude);
   } else {
-    store_ = verdict.store;
-    if (store_ == message::StorePlace::on_this_port) actions_.emplace_back(action::ReleasePort{});
     start_attempt();
   }
 }
@@ -179,99 +238,193 @@ void Job::leave_out(const std::vector<int>& ranks) {
     send(order_[rank],
          message::End{
              exit_status::check_failed, "this node failed a check and is left out of the job", {}, false, true});
-    roster_.remove(order_[rank]);
+    forget(order_[rank]);
   }
   if (roster_.size() >= terms_.min_nodes) {
-    form();
+    regroup("");
   } else {
     end({exit_status::check_failed, "too few nodes passed the checks"});
   }
 }
 
+// Running
+
 void Job::start_attempt() {
   phase_ = Phase::running;
   deadline_ = never;
-  busy_ = {order_.begin(), order_.end()};
-  if (store_ == message::StorePlace::served) actions_.emplace_back(action::ResetStore{});
-  send_all(message::Start{attempt_, std::exchange(cause_, std::nullopt)});
+  has_started_ = true;
+  checked_order_ = order_;
+  attempt_.emplace(++history_.attempt, now_).busy = {order_.begin(), order_.end()};
+  if (verdict_.store == message::StorePlace::on_this_port) actions_.emplace_back(action::ReleasePort{});
+  if (verdict_.store == message::StorePlace::served) actions_.emplace_back(action::ResetStore{});
+  send_seated(message::Start{history_});
+}
+
+void Job::watch_attempt(Attempt& attempt) {
+  for (const auto& warning : attempt.vigil.take_warnings(roster_, attempt.busy)) send_all(message::Notice{warning});
+  // A node that we do not hear may be making progress, and is the lease's business.
+  const bool hears_all =
+      attempt.unclaimed == 0 && (!timing_.has_lease() || std::ranges::none_of(attempt.busy, [this](MemberId id) {
+        return presence_.at(id).named_as_silent;
+      }));
+  const bool hangs = terms_.hang_seconds > 0 && hears_all &&
+                     now_ >= attempt.vigil.last_progress() + from_seconds(terms_.hang_seconds) + 2 * timing_.heartbeat;
+  if (hangs && !attempt.examined) {
+    attempt.examined = attempt.busy;
+    deadline_ = now_ + examination_time;
+    for (const auto id : attempt.busy) send(id, message::Examine{attempt.number});
+  }
+
+  const auto ready = std::ranges::count_if(
+      presence_, [this](const auto& entry) { return entry.second.fit && !seats_.contains(entry.first); });
+  // Where a node has finished, the job is about to.
+  const auto room = attempt.busy.size() == order_.size() ? terms_.max_nodes - std::ssize(order_) : 0;
+  last_call_ = ready == 0 || room == 0
+                   ? never
+                   : std::min(last_call_, now_ + from_seconds(ready >= room ? 0 : terms_.last_call_seconds));
+  if (now_ < last_call_ || attempt.examined) return;
+  attempt.plan = text("the job grows by {}", counted(std::min(ready, room), "node"));
+  stop(attempt, SIGTERM, false, attempt.plan);
+}
+
+void Job::tick_attempt(Attempt& attempt) {
+  if (attempt.unclaimed > 0 && now_ >= claims_end_) {
+    attempt.unclaimed = 0;
+    record(attempt, {.kind = FailureKind::lost_node,
+                     .host = text("of rank {}", std::ranges::find(order_, 0) - order_.begin()),
+                     .status = exit_status::job_broken,
+                     .detail = "it did not come back after the server restarted"});
+  }
+  if (phase_ == Phase::running && attempt.examined && (attempt.examined->empty() || now_ >= deadline_)) {
+    const auto unheard = collect(*attempt.examined, [this](MemberId id) { return roster_.members().at(id).host; });
+    if (!attempt.busy.empty()) record(attempt, attempt.vigil.describe_hang(terms_.hang_seconds, unheard));
+  }
+  if (phase_ == Phase::failing && now_ >= deadline_ && !attempt.busy.empty() && attempt.cause)
+    stop(attempt, SIGTERM, false, reason_to_stop(*attempt.cause));
+  while (phase_ == Phase::stopping && now_ >= deadline_ && !attempt.busy.empty())
+    lose(*attempt.busy.begin(), "it did not confirm that its workers had stopped", false);
+  if (!attempt.busy.empty() || attempt.unclaimed > 0) return;
+  const auto over = std::move(attempt);
+  attempt_.reset();
+  conclude(over);
+}
+
+void Job::on(MemberId from, message::Traces traces) {
+  if (attempt_ && traces.attempt == attempt_->number && attempt_->examined && attempt_->examined->erase(from) > 0)
+    attempt_->vigil.add(roster_.members().at(from).host, std::move(traces));
 }
 
 void Job::on(MemberId from, message::WorkerFailed report) {
-  if (report.attempt == attempt_ && busy_.contains(from) && !interruption_) record(std::move(report.failure));
+  if (!attempt_ || report.attempt != attempt_->number || !attempt_->busy.contains(from) || interruption_) return;
+  // Workers lose their peers when those were told to stop a moment sooner.
+  if (attempt_->plan.empty() || report.failure.kind != FailureKind::communication)
+    record(*attempt_, std::move(report.failure));
 }
 
-void Job::record(Failure failure) {
-  if (phase_ == Phase::running) phase_ = Phase::failing;
+void Job::record(Attempt& attempt, Failure failure) {
+  if (phase_ == Phase::running) {
+    phase_ = Phase::failing;
+    deadline_ = never;
+  }
   if (phase_ == Phase::failing) deadline_ = std::min(deadline_, now_ + listening_time(failure.kind));
-  if (!cause_ || failure.kind < cause_->kind) cause_ = std::move(failure);
+  if (!attempt.cause || failure.kind < attempt.cause->kind) attempt.cause = std::move(failure);
 }
 
 void Job::on(MemberId from, message::WorkersGone report) {
-  if (report.attempt == attempt_) busy_.erase(from);
+  if (!attempt_ || report.attempt != attempt_->number) return;
+  attempt_->busy.erase(from);
+  if (attempt_->examined) attempt_->examined->erase(from);
 }
 
 void Job::on(MemberId from, message::Signalled report) {
-  if (phase_ == Phase::gathering || phase_ == Phase::ended || report.signal < 1 || report.signal >= NSIG) return;
-  const auto reason = text("{} received {}", roster_.members().at(from).host, signal_name(report.signal));
-  if (!interruption_) interruption_ = {exit_status::from_signal(report.signal), "stopped: " + reason};
-  if (phase_ == Phase::checking) {
+  if (ended() || report.signal < 1 || report.signal >= NSIG) return;
+  const auto join = roster_.members().at(from);
+  const auto reason = text("{} received {}", join.host, signal_name(report.signal));
+  message::End stopped{exit_status::from_signal(report.signal), "stopped: " + reason};
+  const bool is_needed =
+      seats_.contains(from) && terms_.min_nodes == terms_.max_nodes && roster_.size() <= terms_.min_nodes;
+  const bool stops_all = interruption_ || join.hosts_server || terms_.all_were_started || is_needed ||
+                         (seats_.contains(from) && !may_restart_after(FailureKind::lost_node));
+  if (stops_all && !interruption_) interruption_ = stopped;
+  stopped.left_out = true;
+  if (!attempt_ && interruption_) {
     end(*interruption_);
-    return;
+  } else if (!stops_all && (!attempt_ || !seats_.contains(from))) {
+    send(from, stopped);
+    lose(from, text("it received {}", signal_name(report.signal)), true);
+  } else if (attempt_) {
+    auto& attempt = *attempt_;
+    // A scheduler may signal the workers and the launcher together, and a worker's exit can get here first.
+    if (attempt.cause && attempt.cause->signal == report.signal) attempt.cause.reset();
+    if (!stops_all && attempt.leavers.emplace(from, stopped).second)
+      record(attempt, {.kind = FailureKind::lost_node,
+                       .host = join.host,
+                       .status = exit_status::job_broken,
+                       .detail = text("it received {}, and left", signal_name(report.signal))});
+    if (!attempt.stop || (stops_all && report.kill && !attempt.stop->kill))
+      stop(attempt, stops_all ? report.signal : SIGTERM, stops_all && report.kill, reason);
   }
-  // A scheduler may signal the workers and the launcher together, and a worker's exit can get here first.
-  if (cause_ && cause_->signal == report.signal) cause_.reset();
-  if (phase_ != Phase::stopping || (report.kill && !killing_)) stop(report.signal, report.kill, reason);
 }
 
-void Job::stop(int signal, bool kill, const std::string& reason) {
+void Job::stop(Attempt& attempt, int signal, bool kill, const std::string& reason) {
   double grace = 0;
   for (const auto& [id, join] : roster_.members()) grace = std::max(grace, kill ? 0 : join.grace_seconds);
   phase_ = Phase::stopping;
-  killing_ = kill;
+  last_call_ = never;
   deadline_ = now_ + from_seconds(grace) + teardown_margin;
-  send_all(message::Stop{attempt_, signal, kill, to_seconds(deadline_ - now_), reason});
+  attempt.stop = {attempt.number, signal, kill, to_seconds(deadline_ - now_), reason};
+  send_seated(*attempt.stop);
 }
 
-void Job::conclude_attempt() {
-  if (!cause_) {
-    end(interruption_.value_or(message::End{}));
-  } else if (attempt_ < terms_.max_restarts && !interruption_ && !lost_member_) {
-    ++attempt_;
-    start_attempt();
+bool Job::may_restart_after(FailureKind kind) const {
+  if (terms_.max_restarts) return history_.restarts < *terms_.max_restarts;
+  return kind == FailureKind::lost_node && terms_.can_regroup();
+}
+
+void Job::conclude(const Attempt& attempt) {
+  concluded_ = attempt.number;
+  const auto& cause = attempt.cause;
+  if (cause) last_failure_ = cause;
+  for (const auto& [id, ending] : interruption_ ? decltype(attempt.leavers)() : attempt.leavers) {
+    send(id, ending);
+    forget(id);
+  }
+  if (interruption_ && (!cause || !attempt.leavers.empty())) {
+    end(*interruption_);
+  } else if (cause && (interruption_ || !may_restart_after(cause->kind) ||
+                       (terms_.all_were_started && roster_.size() < terms_.min_nodes))) {
+    end({cause->status, "", cause});
+  } else if (cause) {
+    failure_is_reviewed_ = false;
+    ++history_.restarts;
+    regroup(terms_.max_restarts ? text("restarting every worker ({} of {})", history_.restarts, *terms_.max_restarts)
+                                : "restarting every worker",
+            cause);
+  } else if (attempt.plan.empty()) {
+    end({});
+  } else if (terms_.can_regroup()) {
+    regroup("restarting every worker: " + attempt.plan);
   } else {
-    end({cause_->status, "", cause_});
+    end({exit_status::job_broken, attempt.plan});
   }
-}
-
-void Job::lose(MemberId member, const std::string& how) {
-  Failure loss{.kind = FailureKind::lost_node,
-               .host = roster_.members().at(member).host,
-               .status = exit_status::job_broken,
-               .detail = how};
-  // Told too, in case it is only slow.
-  if (phase_ == Phase::checking) end({loss.status, "", loss});
-  roster_.remove(member);
-  if (phase_ == Phase::gathering) {
-    attendance_changed();
-    return;
-  }
-  lost_member_ = true;
-  // A node whose workers have finished takes nothing with it, and one lost during a stop did not cause that stop,
-  // unless all that we know is that others lost contact.
-  const bool unexplained = phase_ != Phase::stopping || (cause_ && cause_->kind == FailureKind::communication);
-  if (busy_.erase(member) > 0 && unexplained) record(std::move(loss));
 }
 
 void Job::end(const message::End& ending) {
   phase_ = Phase::ended;
-  deadline_ = never;
+  ending_ = ending;
   round_.reset();
-  busy_.clear();
+  attempt_.reset();
+  // Node rank 0 first, since it speaks for its console.
+  auto everyone = order_;
+  std::erase_if(everyone, [this](MemberId id) { return !seats_.contains(id); });
+  for (const auto id : roster_.in_order()) {
+    if (!seats_.contains(id)) everyone.push_back(id);
+  }
   std::set<std::string> consoles;
-  for (const auto id : roster_.rank_order()) {
+  for (const auto id : everyone) {
     const auto& console = roster_.members().at(id).console;
     auto theirs = ending;
-    theirs.told_by_another = !console.empty() && !consoles.insert(console).second;
+    theirs.told_by_another = !console.empty() && (presence_.at(id).named_as_silent || !consoles.insert(console).second);
     send(id, std::move(theirs));
   }
 }
@@ -280,6 +433,10 @@ void Job::send(MemberId to, message::ToAgent outgoing) { actions_.emplace_back(a
 
 void Job::send_all(const message::ToAgent& outgoing) {
   for (const auto& [id, join] : roster_.members()) send(id, outgoing);
+}
+
+void Job::send_seated(const message::ToAgent& outgoing) {
+  for (const auto& [id, seat] : seats_) send(id, outgoing);
 }
 
 }  // namespace gpulaunch

@@ -1,6 +1,7 @@
 // What agents and the rendezvous server say to each other. Fields named `payload` pass through the server unread.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
@@ -8,28 +9,79 @@
 
 #include "launcher/rendezvous/failure.hpp"
 
-namespace gpulaunch::message {
+namespace gpulaunch {
+
+// Random, and an agent's own for its whole life. Never 0.
+using MemberId = std::uint64_t;
+
+namespace message {
 
 // A connection's first frame, and the answer.
 struct Hello {
   std::string run_id;
+  MemberId member = 0;  // 0 asks for the status
+  int dial = 0;         // counts the member's connections
 };
 
 struct Welcome {
   std::string run_id;  // of the one job that this server has
+  bool standalone = false;
 };
 
-// The hosting node's terms are the job's. A node that differs in the first four is refused.
+// The hosting node's terms are the job's; on a standalone server, the first node's. A node that differs in the first
+// four is refused.
 struct Terms {
   std::string run_id;
   std::string command;
   int min_nodes = 1;
   int max_nodes = 1;
-  int max_restarts = 0;
-  double join_seconds = 600;
-  double last_call_seconds = 30;
+  std::optional<int> max_restarts;  // without it, only a change of nodes restarts the job, and as often as need be
+  double join_seconds = 0;
+  double last_call_seconds = 0;
   std::string server_host;
   std::optional<int> server_rank;  // held for the hosting node, which may be the last to join
+  int spares = 0;
+  bool all_were_started = false;  // by one command, so no other node will come
+  double lease_seconds = 0;
+  double hang_seconds = 0;
+  bool server_is_standalone = false;
+
+  [[nodiscard]] bool can_regroup() const {
+    return command == "run" && (max_restarts > 0 || min_nodes < max_nodes || spares > 0);
+  }
+};
+
+// Every node keeps this, so that a server that has restarted can learn it back.
+struct History {
+  std::uint64_t instance = 0;  // tells a job from a later one of the same name
+  int attempt = -1;            // the last that started
+  int restarts = 0;
+};
+
+struct Assigned {
+  int node_rank = 0;
+  int nodes = 1;
+  int first_rank = 0;
+  int world_size = 1;
+  int first_role_rank = 0;
+  int role_world_size = 1;
+  std::string run_id;
+  std::string server_host;
+  int max_restarts = 0;
+  // The node, as its workers see it.
+  int group_rank = 0;
+  int groups = 1;
+  History history;
+};
+
+// Of a node that comes back to a job that has formed.
+struct Standing {
+  History history;
+  std::optional<int> last_rank;
+  std::optional<Assigned> seat;  // in history.attempt, which for all it knows goes on
+  bool working = false;
+  bool was_stopped = false;
+  bool lease_holds = false;
 };
 
 struct Join {
@@ -46,7 +98,26 @@ struct Join {
   double grace_seconds = 30;
   double decision_seconds = 60;  // the longest that it may think between rounds, as leader
   std::string payload;
+  std::optional<Standing> standing;
+  std::int64_t sent_at = 0;  // by its own clock
 };
+
+// How a node's workers are doing.
+struct Vitals {
+  int attempt = -1;
+  double idle_seconds = 0;     // since any of them made progress
+  double waiting_seconds = 0;  // for which one has been connected to the store
+  std::vector<int> absent;     // ranks that never were
+  std::vector<int> stopped;
+};
+
+struct Ping {
+  std::int64_t sent_at = 0;
+  Vitals vitals;
+};
+
+// A spare has passed its own checks.
+struct Fit {};
 
 // A node's share of its group's one exchange in a round.
 struct Offer {
@@ -69,12 +140,13 @@ struct Group {
 struct OpenRound {
   std::vector<Group> groups;
   double seconds = 0;
+  int formation = 0;
 };
 
 enum class StorePlace {
   served,        // by the server, on its own port
   on_this_port,  // by rank 0, on the port that the server gives up
-  elsewhere,     // by rank 0, on another port
+  elsewhere,     // by rank 0 or its agent, on another port
 };
 
 // From the leader. With status 0 the job runs, or forms again without the excluded nodes.
@@ -85,6 +157,8 @@ struct Verdict {
   std::vector<int> exclude;
   StorePlace store = StorePlace::served;
   std::string payload;
+  int formation = 0;
+  bool earlier_checks_stand = false;
 };
 
 struct WorkerFailed {
@@ -102,29 +176,59 @@ struct Signalled {
   bool kill = false;
 };
 
-using ToServer = std::variant<Join, Offer, Result, OpenRound, Verdict, WorkerFailed, WorkersGone, Signalled>;
+struct RankTrace {
+  int rank = 0;
+  std::string stack;             // of the main thread, innermost last; or why there is none
+  std::int64_t collectives = 0;  // that it has started
+  std::string last_collective;
+};
+
+struct Traces {
+  int attempt = 0;
+  std::vector<RankTrace> ranks;
+  std::string nccl_status;
+};
+
+using ToServer =
+    std::variant<Join, Ping, Fit, Offer, Result, OpenRound, Verdict, WorkerFailed, WorkersGone, Signalled, Traces>;
 
 struct Refused {
   std::string reason;
 };
 
+// This and Pong renew the node's lease, from the time that it gave.
+struct Admitted {
+  std::int64_t sent_at = 0;
+  double lease_seconds = 0;
+  double hang_seconds = 0;
+  bool may_rejoin = false;
+};
+
+struct Pong {
+  std::int64_t sent_at = 0;
+};
+
+// The job no longer counts this node, whose workers must go.
+struct Dismissed {};
+
 struct Waiting {
   std::string summary;
 };
 
-struct Assigned {
-  int node_rank = 0;
-  int nodes = 1;
-  int first_rank = 0;
-  int world_size = 1;
-  int first_role_rank = 0;
-  int role_world_size = 1;
-  std::string run_id;
-  std::string server_host;
-  int max_restarts = 0;
-  // The node, as its workers see it.
-  int group_rank = 0;
-  int groups = 1;
+struct Notice {
+  std::string words;
+  bool is_warning = true;
+};
+
+struct Spare {
+  History history;
+};
+
+// No worker runs, any checks under way are void, and the job will form again.
+struct Regroup {
+  History history;
+  std::optional<Failure> after;
+  std::string reason;
 };
 
 struct RosterEntry {
@@ -139,6 +243,13 @@ struct RosterEntry {
 // To the leader alone: every node, in rank order.
 struct Lead {
   std::vector<RosterEntry> nodes;
+  int formation = 0;
+  int expendable = 0;         // nodes that the job can do without
+  bool were_checked = false;  // these nodes, in this order
+  bool is_restart = false;
+  bool server_is_standalone = false;
+  bool needs_its_port = false;  // the server, for nodes that come or come back
+  std::optional<Failure> after;
 };
 
 struct Task {
@@ -171,8 +282,12 @@ struct Checked {
 };
 
 struct Start {
+  History history;
+};
+
+// Asks for Traces.
+struct Examine {
   int attempt = 0;
-  std::optional<Failure> after;
 };
 
 struct Stop {
@@ -191,6 +306,27 @@ struct End {
   bool left_out = false;         // and the job goes on
 };
 
-using ToAgent = std::variant<Refused, Waiting, Assigned, Lead, Task, Offers, Halt, Results, Checked, Start, Stop, End>;
+using ToAgent = std::variant<Refused, Admitted, Pong, Dismissed, Waiting, Notice, Spare, Regroup, Assigned, Lead, Task,
+                             Offers, Halt, Results, Checked, Start, Examine, Stop, End>;
 
-}  // namespace gpulaunch::message
+// For gpulaunch status.
+struct NodeView {
+  std::string host;
+  std::string state;
+  std::optional<int> node_rank;
+  std::optional<int> first_rank;
+  int workers = 0;
+};
+
+struct JobView {
+  std::string id;
+  std::string phase;
+  int attempt = -1;
+  int restarts = 0;
+  std::vector<NodeView> nodes;
+  std::optional<Failure> last_failure;
+  std::string payload;  // of the last verdict that checked
+};
+
+}  // namespace message
+}  // namespace gpulaunch

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "launcher/base/text.hpp"
+#include "launcher/base/ranges.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -14,7 +14,7 @@ std::string node_range(const message::Terms& terms) {
 
 }  // namespace
 
-std::optional<std::string> Roster::objection(const message::Join& join) const {
+std::optional<std::string> Roster::objection(const message::Join& join, const std::set<MemberId>& replaceable) const {
   const auto& theirs = join.terms;
   if (theirs.run_id != terms_.run_id) {
     return text(
@@ -36,57 +36,74 @@ std::optional<std::string> Roster::objection(const message::Join& join) const {
   if (*join.node_rank < 0 || *join.node_rank >= terms_.max_nodes) {
     return text("node rank {} is outside 0 to {}", *join.node_rank, terms_.max_nodes - 1);
   }
-  const auto taken = asked_ranks_.find(*join.node_rank);
+  if (join.rank_may_repeat) return std::nullopt;
+  auto holders = askers_of(join.node_rank);
+  std::erase_if(holders, [&](MemberId id) { return replaceable.contains(id); });
   const bool held_for_server = join.node_rank == terms_.server_rank && !join.hosts_server;
-  if (join.rank_may_repeat || (taken == asked_ranks_.end() && !held_for_server)) return std::nullopt;
+  if (holders.empty() && !held_for_server) return std::nullopt;
   return text("duplicate node rank: {} is already taken by {}. Give each node its own --node-rank", *join.node_rank,
-              held_for_server ? terms_.server_host : members_.at(taken->second).host);
+              held_for_server ? terms_.server_host : members_.at(holders.front()).host);
 }
 
-void Roster::add(MemberId id, message::Join join) {
+std::vector<MemberId> Roster::askers_of(std::optional<int> rank) const {
+  // Two are enough to show that it is contested, and under c10d every node may ask for 0.
+  std::vector<MemberId> askers;
+  for (auto [next, last] = asked_ranks_.equal_range(rank.value_or(-1)); next != last && askers.size() < 2; ++next)
+    askers.push_back(next->second);
+  return askers;
+}
+
+void Roster::add(MemberId id, message::Join join, std::optional<int> last_rank) {
   if (join.node_rank) asked_ranks_.emplace(*join.node_rank, id);
+  if (last_rank) last_ranks_[id] = *last_rank;
   members_.emplace(id, std::move(join));
 }
 
 void Roster::remove(MemberId id) {
   const auto member = members_.extract(id);
   if (member.empty()) return;
+  last_ranks_.erase(id);
   if (const auto rank = member.mapped().node_rank) {
     const auto [first, last] = asked_ranks_.equal_range(*rank);
     asked_ranks_.erase(std::find_if(first, last, [&](const auto& asked) { return asked.second == id; }));
   }
 }
 
-std::vector<MemberId> Roster::rank_order() const {
-  std::map<int, MemberId> placed;
-  std::vector<MemberId> free;
-  for (const auto& [id, join] : members_) {
-    const auto asked = join.node_rank ? asked_ranks_.find(*join.node_rank) : asked_ranks_.end();
-    const bool alone = asked != asked_ranks_.end() &&
-                       (std::next(asked) == asked_ranks_.end() || std::next(asked)->first != asked->first);
-    if (alone) {
-      placed.emplace(asked->first, id);
-    } else {
-      free.push_back(id);
-    }
-  }
+std::vector<MemberId> Roster::in_order() const {
+  auto entries = collect(members_, [](const auto& entry) { return &entry; });
   const bool scheduled =
-      std::ranges::all_of(free, [&](MemberId id) { return members_.at(id).scheduler_index.has_value(); });
-  std::ranges::stable_sort(free, [&](MemberId left, MemberId right) {
-    const auto& a = members_.at(left);
-    const auto& b = members_.at(right);
+      std::ranges::all_of(members_, [](const auto& entry) { return entry.second.scheduler_index.has_value(); });
+  std::ranges::stable_sort(entries, [&](const auto* left, const auto* right) {
+    const auto& a = left->second;
+    const auto& b = right->second;
     if (scheduled && a.scheduler_index != b.scheduler_index) return a.scheduler_index < b.scheduler_index;
     return a.hosts_server != b.hosts_server ? a.hosts_server : natural_less(a.host, b.host);
   });
+  return collect(entries, [](const auto* entry) { return entry->first; });
+}
 
-  // A job below its maximum size may have holes among the asked ranks; they close up.
+std::vector<MemberId> Roster::seat() {
+  auto chosen = in_order();
+  std::ranges::stable_partition(chosen, [this](MemberId id) { return last_ranks_.contains(id); });
+  chosen.resize(std::min(size(), terms_.max_nodes));
+  std::map<int, MemberId> placed;
+  std::erase_if(chosen, [&](MemberId id) {
+    const auto asked = members_.at(id).node_rank;
+    return asked && askers_of(asked).size() == 1 && placed.emplace(*asked, id).second;
+  });
+  std::erase_if(chosen,
+                [&](MemberId id) { return last_ranks_.contains(id) && placed.emplace(last_ranks_[id], id).second; });
+
+  // A job below its maximum size may have holes among those ranks; they close up.
   std::vector<MemberId> order;
-  auto next_free = free.begin();
+  auto next_free = chosen.begin();
   for (const auto& [rank, id] : placed) {
-    while (std::ssize(order) < rank && next_free != free.end()) order.push_back(*next_free++);
+    while (std::ssize(order) < rank && next_free != chosen.end()) order.push_back(*next_free++);
     order.push_back(id);
   }
-  order.insert(order.end(), next_free, free.end());
+  order.insert(order.end(), next_free, chosen.end());
+  last_ranks_.clear();
+  for (int rank = 0; rank < std::ssize(order); ++rank) last_ranks_[order[rank]] = rank;
   return order;
 }
 
@@ -104,7 +121,7 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
                       .first_role_rank = role_sizes[join.role],
                       .run_id = terms_.run_id,
                       .server_host = terms_.server_host,
-                      .max_restarts = terms_.max_restarts});
+                      .max_restarts = terms_.max_restarts.value_or(0)});
     const int group = join.shares_host ? group_of_host.emplace(join.host, groups).first->second : groups;
     places.back().group_rank = group;
     groups = std::max(groups, group + 1);
@@ -121,7 +138,7 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
 
 std::string Roster::attendance() const {
   Strings here;
-  for (const auto id : rank_order()) {
+  for (const auto id : in_order()) {
     const auto& join = members_.at(id);
     here.push_back(join.node_rank ? text("{} (node rank {})", join.host, *join.node_rank) : join.host);
   }
@@ -129,7 +146,7 @@ std::string Roster::attendance() const {
   for (int rank = 0; rank < terms_.max_nodes; ++rank) {
     if (!asked_ranks_.contains(rank)) missing.push_back(std::to_string(rank));
   }
-  const int absent = terms_.max_nodes - size();
+  const int absent = terms_.max_nodes + terms_.spares - size();
   const bool ranks_are_known = size() > 0 && std::ssize(missing) == absent;
   return text(
       "{} of {} nodes are here: {}. Missing: {}", size(), node_range(terms_), abbreviate(here),

@@ -3,15 +3,14 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "launcher/base/text.hpp"
 #include "launcher/rendezvous/messages.hpp"
 
 namespace gpulaunch {
-
-// One agent's connection. Never used twice.
-using MemberId = std::uint64_t;
 
 inline constexpr int max_nodes_in_job = 65536;
 inline constexpr int max_workers_on_node = 4096;
@@ -21,17 +20,21 @@ class Roster {
  public:
   explicit Roster(message::Terms terms) : terms_(std::move(terms)) {}
 
-  // Why this node cannot be a member, or nothing.
-  [[nodiscard]] std::optional<std::string> objection(const message::Join& join) const;
-  void add(MemberId id, message::Join join);
+  // Why this node cannot be a member, or nothing. It may ask for the rank of a `replaceable` one.
+  [[nodiscard]] std::optional<std::string> objection(const message::Join& join,
+                                                     const std::set<MemberId>& replaceable) const;
+  [[nodiscard]] std::vector<MemberId> askers_of(std::optional<int> rank) const;
+  void add(MemberId id, message::Join join, std::optional<int> last_rank);
   void remove(MemberId id);
 
   [[nodiscard]] const std::map<MemberId, message::Join>& members() const { return members_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
 
-  // Nodes that asked for a rank get it. The others fill the gaps, in the scheduler's order; without one, the server's
-  // host and then natural host order.
-  [[nodiscard]] std::vector<MemberId> rank_order() const;
+  // The scheduler's order; without one, the server's host and then natural host order.
+  [[nodiscard]] std::vector<MemberId> in_order() const;
+  // Picks as many as the job has room for, by rank. A node gets the rank that it asked for, or else its last one, and
+  // the others fill the gaps in order.
+  std::vector<MemberId> seat();
   [[nodiscard]] std::vector<message::Assigned> assign(const std::vector<MemberId>& order) const;
   // Who is here and who is missing, in one line of bounded length.
   [[nodiscard]] std::string attendance() const;
@@ -40,6 +43,7 @@ class Roster {
   message::Terms terms_;
   std::map<MemberId, message::Join> members_;
   std::multimap<int, MemberId> asked_ranks_;
+  std::map<MemberId, int> last_ranks_;
 };
 
 }  // namespace gpulaunch

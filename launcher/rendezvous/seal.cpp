@@ -23,6 +23,11 @@ std::string random_bytes(std::size_t count) {
   return bytes;
 }
 
+std::uint64_t random_number() {
+  start_sodium();
+  return (std::uint64_t{randombytes_random()} << 32U) | randombytes_random() | 1U;
+}
+
 std::string hexadecimal(std::string_view bytes) {
   std::string digits(2 * bytes.size() + 1, '\0');
   return sodium_bin2hex(digits.data(), digits.size(), bytes_of(bytes), bytes.size());

@@ -12,6 +12,8 @@ namespace gpulaunch {
 inline constexpr std::size_t nonce_size = 32;
 
 std::string random_bytes(std::size_t count);
+// Never 0.
+std::uint64_t random_number();
 std::string hexadecimal(std::string_view bytes);
 // 16 bytes of BLAKE2b.
 std::string digest_of(std::string_view bytes);

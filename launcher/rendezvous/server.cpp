@@ -1,7 +1,7 @@
 #include "launcher/rendezvous/server.hpp"
 
+#include "launcher/base/environment.hpp"
 #include "launcher/base/socket.hpp"
-#include "launcher/base/text.hpp"
 #include "launcher/rendezvous/handshake.hpp"
 #include "launcher/rendezvous/wire.hpp"
 #include "launcher/report/log.hpp"
@@ -11,52 +11,50 @@ namespace {
 
 constexpr auto handshake_time = 30s;
 constexpr auto farewell_time = 2s;
+constexpr std::size_t max_jobs = 4096;
 
 bool is_wildcard(const Fd& listener) {
   return IpAddress::parse(local_address(listener)).value_or(IpAddress()).is_unspecified();
 }
 
+void refuse(Channel& channel, const std::string& reason) {
+  log::warn(text("refused a node at {}: {}", channel.peer_address(), reason));
+  channel.send_frame(wire::encode(message::ToAgent(message::Refused{reason})));
+  channel.close_at(Clock::now() + farewell_time);
+}
+
+Async<std::optional<message::ToServer>> next_message(Channel& channel) {
+  const auto body = co_await channel.read_frame();
+  try {
+    co_return body ? std::optional(wire::read_to_server(*body)) : std::nullopt;
+  } catch (const std::exception& error) {
+    log::debug(text("dropped {}: {}", channel.peer_address(), json_problem(error)));
+  }
+  co_return std::nullopt;
+}
+
 }  // namespace
 
-Server::Server(Loop& loop, Fd listener, const message::Terms& terms, std::string token,
+Server::Hosted::Hosted(Loop& loop, const message::Terms& terms)
+    : job(terms, random_number(), Clock::now()), alarm(loop) {}
+
+Server::Server(Loop& loop, Fd listener, const std::optional<message::Terms>& own_job, std::string token,
                std::vector<Subnet> store_clients)
     : loop_(loop),
       token_(std::move(token)),
-      run_id_(terms.run_id),
-      job_(terms, Clock::now()),
       store_(loop, std::move(store_clients)),
-      alarm_(loop),
       changed_(loop),
       port_(local_port(listener)),
       listens_everywhere_(is_wildcard(listener)) {
   listen(std::move(listener));
-  perform(job_.tick(Clock::now()));
+  if (!own_job) return;
+  jobs_[own_job->run_id] = own_ = std::make_shared<Hosted>(loop, *own_job);
+  perform(*own_, own_->job.tick(Clock::now()));
 }
 
 void Server::listen(Fd listener) {
-  const auto protocol = contains(local_address(listener), ":") ? Tcp::v6() : Tcp::v4();
-  acceptors_.push_back(std::make_shared<Tcp::acceptor>(loop_, protocol, listener.release()));
-  start(loop_, accept(acceptors_.back()));
-}
-
-void Server::stop_listening() {
-  for (const auto& acceptor : std::exchange(acceptors_, {})) acceptor->close();
-}
-
-Async<> Server::accept(std::shared_ptr<Tcp::acceptor> acceptor) {
-  bool warned = false;
-  while (acceptor->is_open()) {
-    ErrorCode error;
-    Tcp::socket socket(loop_);
-    co_await acceptor->async_accept(socket, into(error));
-    if (!error) {
-      start(loop_, route(std::move(socket)));
-    } else if (acceptor->is_open()) {
-      if (!std::exchange(warned, true)) log::warn(text("cannot accept a connection: {}", error.message()));
-      // Out of descriptors, as a rule. The listener stays readable, so trying again at once would spin.
-      co_await pause_for(loop_, 100ms);
-    }
-  }
+  listeners_.emplace_back(loop_, std::move(listener),
+                          [this](Tcp::socket socket) { start(loop_, route(std::move(socket))); });
 }
 
 // The first byte tells an agent from a client of the store.
@@ -80,80 +78,141 @@ Async<> Server::serve_agent(std::shared_ptr<Channel> channel, Instant handshake_
   channel->close_at(handshake_deadline);
   const auto hello = co_await greet_client(*channel, token_);
   if (!hello) co_return;
-  channel->send_frame(wire::encode(message::Welcome{run_id_}));
+  channel->send_frame(wire::encode(message::Welcome{own_ ? own_->job.terms().run_id : "", !own_}));
   channel->limit_frames(wire::max_member_frame);
-
-  const MemberId id = ++last_id_;
-  channels_.emplace(id, channel);
-  while (true) {
-    const auto body = co_await channel->read_frame();
-    if (!body) break;
-    std::optional<message::ToServer> incoming;
-    try {
-      incoming = wire::read_to_server(*body);
-    } catch (const std::exception& error) {
-      log::debug(text("dropped {}: {}", channel->peer_address(), json_problem(error)));
-      break;
-    }
-    perform(job_.receive(id, std::move(*incoming), Clock::now()));
-    if (job_.is_member(id)) channel->stay_open();
+  if (hello->member != 0) {
+    co_await serve_member(channel, *hello);
+  } else {
+    channel->send_frame(wire::encode(view(hello->run_id)));
+    co_await channel->read_exactly(1);
   }
   channel->close();
-  channels_.erase(id);
-  perform(job_.disconnect(id, Clock::now()));
 }
 
-void Server::perform(const Actions& actions) {
-  // Under --exec the entrypoint takes this port as soon as any node hears of the end.
-  if (job_.ended()) stop_listening();
-  for (const auto& action : actions) {
-    std::visit([this](const auto& step) { perform(step); }, action);
+std::shared_ptr<Server::Hosted> Server::job_for(const message::Join& join, Channel& channel) {
+  if (own_) return own_;
+  auto terms = join.terms;
+  const auto known = jobs_.find(terms.run_id);
+  if (known != jobs_.end() && (join.standing || !known->second->job.is_over())) return known->second;
+  if (terms.run_id == "none") {
+    refuse(channel, "this server has many jobs. Give yours a name with --rdzv-id");
+  } else if (jobs_.size() >= max_jobs || terms.min_nodes < 1 || terms.max_nodes < terms.min_nodes ||
+             terms.max_nodes > max_nodes_in_job || terms.spares < 0 || terms.spares > max_nodes_in_job) {
+    refuse(channel, text("this server takes up to {} jobs, of 1 to {} nodes", max_jobs, max_nodes_in_job));
+  } else {
+    terms.server_host = host_name();
+    terms.server_rank.reset();
+    terms.server_is_standalone = true;
+    // Without one, nothing would say how long the nodes wait for us to restart.
+    if (terms.lease_seconds <= 0) terms.lease_seconds = default_lease_seconds;
+    log::info(text("job {}: {}", terms.run_id, join.standing ? "its nodes are coming back" : "its first node is here"));
+    return jobs_[terms.run_id] = std::make_shared<Hosted>(loop_, terms);
   }
-  if (const auto next = job_.next_tick(); next != alarm_at_) {
-    alarm_at_ = next;
-    alarm_.set(next, [this] {
-      alarm_at_ = never;
-      perform(job_.tick(Clock::now()));
+  return nullptr;
+}
+
+Async<> Server::serve_member(std::shared_ptr<Channel> channel, message::Hello hello) {
+  auto incoming = co_await next_message(*channel);
+  const auto* join = incoming ? std::get_if<message::Join>(&*incoming) : nullptr;
+  if (join == nullptr) co_return;
+  const auto hosted = job_for(*join, *channel);
+  if (!hosted) {
+    co_await channel->read_exactly(wire::max_member_frame);
+    co_return;
+  }
+  const auto id = hello.member;
+  auto& line = hosted->lines[id];
+  // A connection that its node has already given up can be the later one to get here.
+  if (line.channel && line.dial >= hello.dial) co_return;
+  if (line.channel) line.channel->reset();
+  line = {channel, hello.dial};
+  const std::function<bool()> is_current = [&] {
+    return hosted->lines.contains(id) && hosted->lines[id].channel == channel;
+  };
+  while (incoming && is_current()) {
+    perform(*hosted, hosted->job.receive(id, std::move(*incoming), Clock::now()));
+    if (hosted->job.is_member(id)) channel->stay_open();
+    incoming = co_await next_message(*channel);
+  }
+  if (!is_current()) co_return;
+  hosted->lines.erase(id);
+  perform(*hosted,
+          hosted->job.disconnect(id, channel->was_closed_by_peer() ? Parting::closed : Parting::broken, Clock::now()));
+}
+
+void Server::perform(Hosted& hosted, const Actions& actions) {
+  const bool is_own = &hosted == own_.get();
+  // Under --exec the entrypoint takes this port as soon as any node hears of the end.
+  if (is_own && hosted.job.ended()) listeners_.clear();
+  for (const auto& step : actions) {
+    if (const auto* send = std::get_if<action::Send>(&step)) deliver(hosted, *send);
+    if (is_own && std::holds_alternative<action::CloseDoors>(step)) close_doors(hosted);
+    if (is_own && std::holds_alternative<action::ResetStore>(step)) store_.reset();
+    if (is_own && std::holds_alternative<action::ReleasePort>(step)) listeners_.clear();
+  }
+  if (const auto next = hosted.job.next_tick(); next < hosted.alarm_at) {
+    hosted.alarm_at = next;
+    hosted.alarm.set(next, [this, &hosted] {
+      hosted.alarm_at = never;
+      perform(hosted, hosted.job.tick(Clock::now()));
     });
   }
+  if (!is_own && hosted.job.ended()) retire(hosted);
   changed_.notify();
 }
 
-void Server::perform(const action::Send& send) {
-  const auto found = channels_.find(send.to);
-  if (found == channels_.end()) return;
-  if (std::holds_alternative<message::Lead>(send.message)) found->second->limit_frames(wire::max_leader_frame);
-  found->second->send_frame(wire::encode(send.message));
+// It is remembered for as long as a node that was cut off may ask for it.
+void Server::retire(Hosted& hosted) {
+  if (std::exchange(hosted.is_retired, true)) return;
+  const auto& terms = hosted.job.terms();
+  log::info(text("job {}: ended", terms.run_id));
+  hosted.alarm.set(Clock::now() + from_seconds(terms.join_seconds + 2 * terms.lease_seconds),
+                   [this, id = terms.run_id, address = &hosted] {
+                     if (const auto known = jobs_.find(id); known != jobs_.end() && known->second.get() == address)
+                       jobs_.erase(known);
+                   });
+}
+
+void Server::deliver(Hosted& hosted, const action::Send& send) {
+  const auto found = hosted.lines.find(send.to);
+  if (found == hosted.lines.end()) return;
+  auto& channel = *found->second.channel;
+  if (std::holds_alternative<message::Lead>(send.message)) channel.limit_frames(wire::max_leader_frame);
   if (const auto* refusal = std::get_if<message::Refused>(&send.message)) {
-    log::warn(text("refused a node at {}: {}", found->second->peer_address(), refusal->reason));
-    found->second->close_at(Clock::now() + farewell_time);
+    refuse(channel, refusal->reason);
+  } else {
+    channel.send_frame(wire::encode(send.message));
   }
 }
 
 // A loopback endpoint does not say where the other nodes are: many scripts name "localhost" on the first node alone.
 // Only now is it known whether the job is on one machine.
-void Server::perform(action::CloseDoors /*unused*/) {
+void Server::close_doors(const Hosted& hosted) {
   if (!listens_everywhere_) return;
   std::set<std::string> dialled;
-  for (const auto& [id, channel] : channels_) {
-    if (job_.is_member(id)) dialled.insert(channel->local_address());
+  for (const auto& [id, line] : hosted.lines) {
+    if (hosted.job.is_member(id)) dialled.insert(line.channel->local_address());
   }
   if (!std::ranges::all_of(dialled, is_loopback_address)) return;
-  stop_listening();
+  listeners_.clear();
   for (const auto& address : dialled) listen(listen_on(address, port_));
 }
 
-void Server::perform(action::ResetStore /*unused*/) { store_.reset(); }
-
-void Server::perform(action::ReleasePort /*unused*/) { stop_listening(); }
+std::vector<message::JobView> Server::view(const std::string& run_id) const {
+  std::vector<message::JobView> views;
+  for (const auto& [id, hosted] : jobs_) {
+    if (run_id.empty() || id == run_id) views.push_back(hosted->job.view());
+  }
+  return views;
+}
 
 Async<> Server::wait_for_end() {
-  while (!job_.ended() && !channels_.empty()) co_await changed_.wait();
+  while (!own_->job.ended() && !own_->lines.empty()) co_await changed_.wait();
 }
 
 Async<> Server::wait_for_agents_to_leave(Instant deadline) {
-  stop_listening();
-  while (!channels_.empty() && Clock::now() < deadline) co_await changed_.wait(deadline);
+  listeners_.clear();
+  while (!own_->lines.empty() && Clock::now() < deadline) co_await changed_.wait(deadline);
 }
 
 }  // namespace gpulaunch

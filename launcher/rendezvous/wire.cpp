@@ -7,34 +7,49 @@
 namespace gpulaunch::message {
 
 GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
-GPULAUNCH_JSON(Hello, run_id)
-GPULAUNCH_JSON(Welcome, run_id)
-GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
-               server_rank)
+GPULAUNCH_JSON(Hello, run_id, member, dial)
+GPULAUNCH_JSON(Welcome, run_id, standalone)
+GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, spares,
+               all_were_started, lease_seconds, hang_seconds)
+GPULAUNCH_JSON(History, instance, attempt, restarts)
+GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
+               server_host, max_restarts, group_rank, groups, history)
+GPULAUNCH_JSON(Standing, history, last_rank, seat, working, was_stopped, lease_holds)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
-               shares_host, grace_seconds, decision_seconds, payload)
+               shares_host, grace_seconds, decision_seconds, payload, standing, sent_at)
+GPULAUNCH_JSON(Vitals, attempt, idle_seconds, waiting_seconds, absent, stopped)
+GPULAUNCH_JSON(Ping, sent_at, vitals)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)
 GPULAUNCH_JSON(Group, nodes, payloads)
-GPULAUNCH_JSON(OpenRound, groups, seconds)
-GPULAUNCH_JSON(Verdict, status, reason, run, exclude, store, payload)
+GPULAUNCH_JSON(OpenRound, groups, seconds, formation)
+GPULAUNCH_JSON(Verdict, status, reason, run, exclude, store, payload, formation, earlier_checks_stand)
 GPULAUNCH_JSON(WorkerFailed, attempt, failure)
 GPULAUNCH_JSON(WorkersGone, attempt)
 GPULAUNCH_JSON(Signalled, signal, kill)
+GPULAUNCH_JSON(RankTrace, rank, stack, collectives, last_collective)
+GPULAUNCH_JSON(Traces, attempt, ranks, nccl_status)
 GPULAUNCH_JSON(Refused, reason)
+GPULAUNCH_JSON(Admitted, sent_at, lease_seconds, hang_seconds, may_rejoin)
+GPULAUNCH_JSON(Pong, sent_at)
 GPULAUNCH_JSON(Waiting, summary)
-GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
-               server_host, max_restarts, group_rank, groups)
+GPULAUNCH_JSON(Notice, words, is_warning)
+GPULAUNCH_JSON(Spare, history)
+GPULAUNCH_JSON(Regroup, history, after, reason)
 GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload)
-GPULAUNCH_JSON(Lead, nodes)
+GPULAUNCH_JSON(Lead, nodes, formation, expendable, were_checked, is_restart, server_is_standalone, needs_its_port,
+               after)
 GPULAUNCH_JSON(Task, round, index, group_size, payload)
 GPULAUNCH_JSON(Offers, round, complete, first, previous, next)
 GPULAUNCH_JSON(Halt, round)
 GPULAUNCH_JSON(Results, groups)
 GPULAUNCH_JSON(Checked, payload)
-GPULAUNCH_JSON(Start, attempt, after)
+GPULAUNCH_JSON(Start, history)
+GPULAUNCH_JSON(Examine, attempt)
 GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
 GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out)
+GPULAUNCH_JSON(NodeView, host, state, node_rank, first_rank, workers)
+GPULAUNCH_JSON(JobView, id, phase, attempt, restarts, nodes, last_failure, payload)
 
 }  // namespace gpulaunch::message
 
@@ -42,16 +57,26 @@ namespace gpulaunch::wire {
 namespace {
 
 // In the order of the variants' alternatives.
-constexpr auto to_server_names = std::to_array<std::string_view>(
-    {"join", "offer", "result", "open_round", "verdict", "worker_failed", "workers_gone", "signalled"});
+constexpr auto to_server_names =
+    std::to_array<std::string_view>({"join", "ping", "fit", "offer", "result", "open_round", "verdict", "worker_failed",
+                                     "workers_gone", "signalled", "traces"});
 constexpr auto to_agent_names = std::to_array<std::string_view>(
-    {"refused", "waiting", "assigned", "lead", "task", "offers", "halt", "results", "checked", "start", "stop", "end"});
+    {"refused", "admitted", "pong", "dismissed", "waiting", "notice", "spare", "regroup", "assigned", "lead", "task",
+     "offers", "halt", "results", "checked", "start", "examine", "stop", "end"});
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
 template <class Variant, class Names>
 std::string encode_variant(const Variant& outgoing, const Names& names) {
-  Json json = std::visit([](const auto& alternative) { return Json(alternative); }, outgoing);
+  Json json = std::visit(
+      []<class Message>(const Message& alternative) {
+        if constexpr (std::is_empty_v<Message>) {
+          return Json::object();
+        } else {
+          return Json(alternative);
+        }
+      },
+      outgoing);
   json["type"] = names.at(outgoing.index());
   return dump_json(json);
 }
@@ -62,7 +87,12 @@ Variant decode(const Json& json, const Names& names) {
     throw std::runtime_error("unknown message type");
   } else {
     if (json.at("type").get_ref<const std::string&>() != names[Index]) return decode<Variant, Index + 1>(json, names);
-    return json.get<std::variant_alternative_t<Index, Variant>>();
+    using Message = std::variant_alternative_t<Index, Variant>;
+    if constexpr (std::is_empty_v<Message>) {
+      return Message();
+    } else {
+      return json.get<Message>();
+    }
   }
 }
 
@@ -86,11 +116,15 @@ std::uint32_t read_length(std::string_view header) {
   return ntohl(swapped);
 }
 
+std::string encode(const std::vector<message::JobView>& status) { return dump_json(status); }
 std::string encode(const message::Hello& hello) { return dump_json(hello); }
 std::string encode(const message::Welcome& welcome) { return dump_json(welcome); }
 std::string encode(const message::ToServer& outgoing) { return encode_variant(outgoing, to_server_names); }
 std::string encode(const message::ToAgent& outgoing) { return encode_variant(outgoing, to_agent_names); }
 
+std::vector<message::JobView> read_status(std::string_view body) {
+  return parse_json(body).get<std::vector<message::JobView>>();
+}
 message::Hello read_hello(std::string_view body) { return parse_json(body).get<message::Hello>(); }
 message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
 

@@ -25,11 +25,13 @@ std::optional<std::uint32_t> greeted_version(std::string_view bytes);
 std::string header(std::size_t length);
 std::uint32_t read_length(std::string_view header);
 
+std::string encode(const std::vector<message::JobView>& status);
 std::string encode(const message::Hello& hello);
 std::string encode(const message::Welcome& welcome);
 std::string encode(const message::ToServer& outgoing);
 std::string encode(const message::ToAgent& outgoing);
 // All take a frame's body, and throw when it is malformed.
+std::vector<message::JobView> read_status(std::string_view body);
 message::Hello read_hello(std::string_view body);
 message::Welcome read_welcome(std::string_view body);
 message::ToServer read_to_server(std::string_view body);

@@ -108,6 +108,7 @@ Strings describe_failure(const Failure& failure) {
                  "The first was {}, which {}",
                  worker, failure.detail)
           : text("the job failed: {} {}", worker, failure.detail)};
+  if (failure.kind == FailureKind::hang) lines = {"the job hung: " + failure.detail};
   for (const auto& line : split(failure.output, '\n')) lines.push_back("  | " + line);
   if (!failure.error_file.empty()) lines.push_back("  error file: " + failure.error_file);
   return lines;

@@ -53,8 +53,9 @@ Surroundings look_around(const Settings& settings, const Environment& env, const
 // Better now than after the checks, or after a night's training.
 void check_destinations(const Settings& settings) {
   std::error_code ignored;
-  for (const auto& [flag, file] :
-       {std::pair("--report", fs::path(settings.report_file)), {"--html", settings.html_file}}) {
+  for (const auto& [flag, file] : {std::pair("--report", fs::path(settings.report_file)),
+                                   {"--html", settings.html_file},
+                                   {"--events", settings.events_file}}) {
     if (file.empty()) continue;
     if (fs::is_directory(file, ignored) ||
         ::access((path_exists(file) ? file : fs::absolute(file).parent_path()).c_str(), W_OK) != 0)
@@ -85,6 +86,20 @@ void default_worker_count(WorkerSettings& workers, const Placement& placement, c
   workers.count = *over_ssh->slots;
 }
 
+// The job does not need it, so a failure is a warning.
+Fd listen_for_metrics(const Settings& settings, const Placement& placement, const Environment& env) {
+  if (!settings.metrics || settings.mode != Mode::run || placement.task.index != 0) return {};
+  const auto& [address, port] = *settings.metrics;
+  // A kubelet asks from outside the pod.
+  const bool stays_local = address.empty() && placement.loopback_only && !env.contains("KUBERNETES_SERVICE_HOST");
+  try {
+    return listen_on(stays_local ? "127.0.0.1" : address, port.value_or(0));
+  } catch (const std::system_error& error) {
+    log::warn(text("cannot serve /healthz and /metrics on port {}: {}", port.value_or(0), error.code().message()));
+    return {};
+  }
+}
+
 int keep_nodes(const Settings& settings, Placement placement, const std::vector<BuiltinPlugin>& builtins,
                const Environment& env, Fd control) {
   check_destinations(settings);
@@ -94,6 +109,7 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
 
   Fd listener = placement.one_machine ? listen_for_nodes(placement.host, placement.port) : Fd();
   if (listener) placement.port = local_port(listener);
+  Fd metrics = listen_for_metrics(settings, placement, env);
   Console console;
   for (int index = 0; index < placement.local_nodes; ++index) {
     if (auto link = keeper.fork_agent())
@@ -104,8 +120,10 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
                  env,
                  {index, placement.local_nodes},
                  std::move(*link),
-                 std::exchange(listener, {})});
+                 std::exchange(listener, {}),
+                 std::exchange(metrics, {})});
     listener.reset();
+    metrics.reset();
   }
   return keeper.keep();
 }
@@ -124,10 +142,9 @@ std::string read_token(const RendezvousSettings& settings, const Environment& en
 
 int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Environment env, Invocation invocation) {
   auto& rendezvous = settings.rendezvous;
-  // The starter has read it, and the file may be on that machine alone.
-  if (invocation.over_ssh) rendezvous.token_file.reset();
+
   const auto placement = place(settings, look_around(settings, env, invocation.over_ssh));
-  rendezvous.token = read_token(rendezvous, env);
+
   if (rendezvous.token.empty() && (placement.starter != Starter::none || placement.one_machine))
     rendezvous.token = hexadecimal(random_bytes(32));
   if (placement.starter != Starter::none) {

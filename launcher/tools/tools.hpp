@@ -1,4 +1,4 @@
-// The commands that look at one machine and take no part in a job. Each returns what to print.
+// The commands that are no node of a job. Each returns what to print.
 #pragma once
 
 #include "launcher/cli/settings.hpp"
@@ -7,5 +7,7 @@ namespace gpulaunch {
 
 std::string show_topology(const Settings& settings, const Environment& env);
 std::string take_snapshot(const Settings& settings, const std::vector<BuiltinPlugin>& builtins, const Environment& env);
+std::string show_status(const Settings& settings, const Environment& env);
+[[noreturn]] void serve_jobs(const Settings& settings);
 
 }  // namespace gpulaunch

@@ -13,20 +13,39 @@
 namespace gpulaunch::health {
 namespace {
 
-Findings check_passively(const Request& request, const std::vector<Gpu>& gpus, bool needs_cuda) {
+// The kernel's log counts from the same moment as this clock.
+double seconds_since_boot() { return to_seconds(Clock::now().time_since_epoch()); }
+
+// Worker i is taken to use GPU i.
+std::vector<Gpu> workers_gpus(const Request& request) {
+  auto gpus = request.inventory.gpus;
+  gpus.resize(request.job.sysroot.empty() ? std::min<std::size_t>(request.node.workers, gpus.size()) : 0);
+  return gpus;
+}
+
+Findings check_passively(const Request& request, bool needs_cuda, double xids_since) {
+  const auto gpus = workers_gpus(request);
   const bool all_visible = !request.env.contains("CUDA_VISIBLE_DEVICES") &&
                            request.inventory.driver.nvml_gpus > std::ssize(request.inventory.gpus);
   if (request.job.check == CheckLevel::off || (gpus.empty() && !all_visible)) return {};
   auto findings = judge_readings(read_gpus(gpus, all_visible), request.settings, needs_cuda);
-  // The kernel's log counts from the same moment as this clock.
-  append(findings, judge_xids(read_xids(), gpus, request.settings, to_seconds(Clock::now().time_since_epoch())));
+  auto xids = read_xids();
+  std::erase_if(xids, [&](const Xid& xid) { return xid.seconds_since_boot < xids_since; });
+  append(findings, judge_xids(xids, gpus, request.settings, seconds_since_boot()));
   return findings;
 }
 
+Reply diagnose(const Request& request, const Exchange& /*exchange*/) {
+  const auto facts = facts_of(request.node);
+  Reply reply;
+  reply.findings = check_passively(request, facts.needs_cuda, facts.inspected_at);
+  // The driver may still be freeing the workers' own.
+  std::erase_if(reply.findings, [](const Finding& finding) { return finding.id == "health.memory_held"; });
+  return reply;
+}
+
 Reply inspect(const Request& request, const Exchange& /*exchange*/) {
-  // Worker i is taken to use GPU i.
-  auto gpus = request.inventory.gpus;
-  gpus.resize(request.job.sysroot.empty() ? std::min<std::size_t>(request.node.workers, gpus.size()) : 0);
+  const auto gpus = workers_gpus(request);
   const auto stack = cuda_compat::stack_of(request.node)
                          .value_or(cuda_compat::Stack{.why_no_nccl = "without cuda_compat, the job's NCCL is unknown"});
   const auto host_id = user_setting("NCCL_HOSTID", request.env, request.inventory);
@@ -35,12 +54,13 @@ Reply inspect(const Request& request, const Exchange& /*exchange*/) {
                     .nccl = stack.nccl,
                     .nccl_host = host_id ? host_id->value : request.node.host.substr(0, request.node.host.find('#')),
                     .needs_cuda = stack.needs_cuda,
-                    .why_no_collective = stack.why_no_nccl};
+                    .why_no_collective = stack.why_no_nccl,
+                    .inspected_at = seconds_since_boot()};
   if (std::ranges::any_of(gpus, &Gpu::mig)) facts.why_no_collective = "NCCL does not support MIG";
   if (gpus.empty())
     facts.why_no_collective = request.job.sysroot.empty() ? "no GPU is in use" : "no driver is opened under --sysroot";
   Reply reply;
-  reply.findings = check_passively(request, gpus, stack.needs_cuda);
+  reply.findings = check_passively(request, stack.needs_cuda, 0);
   reply.facts = facts;
   return reply;
 }
@@ -74,7 +94,8 @@ BuiltinPlugin plugin() {
   return {"health",
           {{.hook = Hook::inspect, .in_probe = inspect},
            {.hook = Hook::decide, .pure = decide},
-           {.hook = Hook::measure, .in_probe = measure}}};
+           {.hook = Hook::measure, .in_probe = measure},
+           {.hook = Hook::diagnose, .in_probe = diagnose}}};
 }
 
 }  // namespace gpulaunch::health

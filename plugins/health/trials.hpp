@@ -17,8 +17,9 @@ struct HealthFacts {
   std::string nccl_host;  // ranks with the same one may not share a GPU
   bool needs_cuda = false;
   std::string why_no_collective;
+  double inspected_at = 0;  // in seconds since that node started
 };
-GPULAUNCH_JSON(HealthFacts, gpus, models, nccl, nccl_host, needs_cuda, why_no_collective)
+GPULAUNCH_JSON(HealthFacts, gpus, models, nccl, nccl_host, needs_cuda, why_no_collective, inspected_at)
 
 // For a node where the plugin broke, says that it has no GPU to test.
 HealthFacts facts_of(const NodeInfo& node);

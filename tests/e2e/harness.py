@@ -18,7 +18,7 @@ STANDINS = BUILD / "tests" / "standins"
 TRAIN = ROOT / "examples" / "train.py"
 
 # Only ever a bound on a hang: two busy cores can take a long while to import torch several times.
-PATIENCE = 240
+PATIENCE = int(os.environ.get("GPULAUNCH_TESTS_PATIENCE", "240"))
 
 DUMP_ENV = """
     import json, os, sys

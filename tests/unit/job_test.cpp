@@ -14,7 +14,7 @@ namespace {
 // A job, a clock, and a mailbox for each member. Every message goes through the wire format.
 class Scenario {
  public:
-  explicit Scenario(message::Terms terms) : terms_(std::move(terms)), job_(terms_, now_) {}
+  explicit Scenario(message::Terms terms) : terms_(std::move(terms)), job_(terms_, 1, now_) {}
 
   void join(MemberId id, std::optional<int> rank = {}) {
     say(id, message::Join{.terms = terms_, .host = text("node{}", id), .workers = 2, .node_rank = rank});
@@ -24,7 +24,10 @@ class Scenario {
   }
   void run() {
     form();
-    say(0, message::Verdict{});
+    approve();
+  }
+  void approve(MemberId leader = 0) {
+    say(leader, message::Verdict{.formation = last<message::Lead>(leader).formation});
   }
   void say(MemberId id, const message::ToServer& words) {
     deliver(job_.receive(id, wire::read_to_server(wire::encode(words)), now_));
@@ -35,7 +38,7 @@ class Scenario {
   void all_gone(int attempt = 0) {
     for (int id = 0; id < terms_.max_nodes; ++id) say(id, message::WorkersGone{attempt});
   }
-  void hang_up(MemberId id) { deliver(job_.disconnect(id, now_)); }
+  void hang_up(MemberId id) { deliver(job_.disconnect(id, Parting::closed, now_)); }
   // Ticks only when the job asks for it, as the server does.
   void pass(Duration time) {
     const auto until = now_ + time;
@@ -77,11 +80,16 @@ class Scenario {
   int store_resets_ = 0;
 };
 
-message::Terms nodes(int least, int most, int restarts = 0) {
-  return {.min_nodes = least, .max_nodes = most, .max_restarts = restarts};
+message::Terms nodes(int least, int most, std::optional<int> restarts = {}) {
+  return {.command = "run",
+          .min_nodes = least,
+          .max_nodes = most,
+          .max_restarts = restarts,
+          .join_seconds = 600,
+          .last_call_seconds = 30};
 }
 
-message::OpenRound one_group(const std::vector<int>& ranks) { return {{{ranks, Strings(ranks.size())}}, 10}; }
+message::OpenRound one_group(const std::vector<int>& ranks) { return {{{ranks, Strings(ranks.size())}}, 10, 1}; }
 
 }  // namespace
 
@@ -131,7 +139,7 @@ TEST_CASE("a member gets the same number of messages in a job of any size") {
     job.say(0, one_group(everyone));
     for (const int rank : everyone) job.say(rank, message::Offer{1, std::to_string(rank)});
     for (const int rank : everyone) job.say(rank, message::Result{1});
-    job.say(0, message::Verdict{});
+    job.approve();
     job.all_gone();
     const auto offers = job.last<message::Offers>(size - 1);
     CHECK(Strings{offers.first, offers.previous, offers.next} == Strings{"0", std::to_string(size - 2), "0"});
@@ -171,11 +179,12 @@ TEST_CASE("rounds") {
   }
 }
 
-TEST_CASE("only the leader gives the verdict") {
+TEST_CASE("only the leader gives the verdict, on the job as it is") {
   Scenario job(nodes(2, 2));
   job.form();
-  job.say(1, message::Verdict{});
-  job.say(9, message::Verdict{});
+  job.say(1, message::Verdict{.formation = 1});
+  job.say(9, message::Verdict{.formation = 1});
+  job.say(0, message::Verdict{.formation = 7});
   CHECK(job.got<message::Start>(0).empty());
 }
 
@@ -210,7 +219,9 @@ TEST_CASE("restarts share one budget and one number, and each empties the store"
   job.run();
   job.fail(1, FailureKind::killed, 137);
   job.all_gone();
-  CHECK(job.last<message::Start>(0).attempt == 1);
+  CHECK(job.last<message::Lead>(0).were_checked);
+  job.approve();
+  CHECK(job.last<message::Start>(0).history.attempt == 1);
   CHECK(job.store_resets() == 2);
   job.fail(1, FailureKind::killed, 137, 0);
   CHECK(job.got<message::Stop>(0).size() == 1);
@@ -243,10 +254,58 @@ TEST_CASE("a node that has finished waits for the others however long, and may t
 }
 
 TEST_CASE("a node that never confirms its stop cannot hold the job") {
-  Scenario job(nodes(2, 2, 5));
+  Scenario job(nodes(2, 2));
   job.run();
   job.fail(0, FailureKind::killed, 137);
   job.say(0, message::WorkersGone{0});
   job.pass(60s);
   CHECK(job.last<message::End>(0).status == 137);
+}
+
+TEST_CASE("a spare takes a lost node's rank, and the others keep theirs") {
+  auto terms = nodes(3, 3);
+  terms.spares = 1;
+  Scenario job(terms);
+  job.form();
+  job.join(3);
+  job.approve();
+  CHECK(job.got<message::Start>(3).empty());
+  job.hang_up(1);
+  job.all_gone();
+  CHECK(job.last<message::Assigned>(3).node_rank == 1);
+  CHECK(job.last<message::Assigned>(2).node_rank == 2);
+  CHECK_FALSE(job.last<message::Lead>(0).were_checked);
+}
+
+TEST_CASE("a node that leaves and comes back spends the budget, and growing does not") {
+  Scenario job(nodes(1, 2, 1));
+  job.run();
+  job.say(1, message::Signalled{SIGTERM});
+  job.all_gone();
+  CHECK(job.last<message::End>(1).status == 143);
+  job.approve();
+  job.join(2);
+  job.pass(1min);
+  CHECK(job.got<message::Stop>(0).size() == 1);
+  job.say(2, message::Fit{});
+  job.pass(1s);
+  job.all_gone(1);
+  job.approve();
+  CHECK(job.last<message::Start>(2).history.restarts == 1);
+  job.hang_up(2);
+  job.all_gone(2);
+  CHECK(job.last<message::End>(0).status == 75);
+}
+
+TEST_CASE("of ranks with different stacks, the one that stands alone or is behind is the odd one out") {
+  const auto odd_rank = [](const std::vector<message::RankTrace>& ranks) {
+    Vigil vigil(0, {});
+    vigil.add("a", {0, ranks});
+    return vigil.describe_hang(1, {}).rank;
+  };
+  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 5}, {2, "waits", 5}}) == 1);
+  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 4}}) == 1);
+  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 5}}) == -1);
+  CHECK(odd_rank({{0, "waits", 5}, {1, "waits", 4}}) == -1);
+  CHECK(describe_ranks({0, 1, 2, 5, 7, 8}) == "0-2, 5, 7-8");
 }
