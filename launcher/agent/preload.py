@@ -35,7 +35,7 @@ def import_noting_variables(modules: list[str]) -> list[str]:
         names.add(os.fsdecode(name))
         return look_up(environment, name)
 
-    mapping.__getitem__ = noting  # type: ignore[method-assign, assignment]
+    mapping.__getitem__ = noting  # type: ignore[method-assign]
     try:
         for module in modules:
             __import__(module)

@@ -233,6 +233,9 @@ void Membership::on(const message::Spare& spare) { leave_attempt(spare.history);
 void Membership::on(const message::Regroup& regroup) { leave_attempt(regroup.history); }
 
 void Membership::on(const message::Assigned& place) {
+  // Sent again with its Start, by a server that took both for lost.
+  if (seat_ && place.history.instance == seat_->place.history.instance && place.history.attempt < seat_->attempt)
+    return;
   leave_attempt(place.history);
   place_ = place;
   last_rank_ = place.node_rank;
@@ -240,7 +243,7 @@ void Membership::on(const message::Assigned& place) {
 }
 
 void Membership::on(const message::Start& start) {
-  if (!place_ || working_) return;
+  if (!place_ || working_ || (seat_ && seat_->attempt == start.history.attempt)) return;
   history_ = start.history;
   seat_ = {*place_, start.history.attempt};
   start_is_due_ = true;

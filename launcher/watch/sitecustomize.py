@@ -31,7 +31,8 @@ def save_flight_recorder() -> str:
     recorder = sys.modules.get("torch._C._distributed_c10d")
     for name in ("_dump_nccl_trace", "_dump_fr_trace"):
         with contextlib.suppress(Exception):
-            dump = getattr(recorder, name)()
+            # To name frames, torch imports its compiler, which takes seconds.
+            dump = getattr(recorder, name)(includeStackTraces=False)
             last = pickle.loads(dump)["entries"][-1]
             if directory := os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")):
                 with open(f"{directory}/flight_recorder_{os.environ['RANK']}", "wb") as out:

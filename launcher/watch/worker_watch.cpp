@@ -129,8 +129,10 @@ Strings main_thread_frames(std::string_view dump) {
   // It is the last thread listed.
   for (const auto& line : split(dump, '\n')) {
     if (contains(line, "(most recent call first)")) frames.clear();
-    if (line.starts_with("  File ") && !contains(line, "gpulaunch_preload")) frames.push_back(line);
+    if (line.starts_with("  File ")) frames.push_back(line);
   }
+  const auto is_ours = [](const std::string& frame) { return contains(frame, "gpulaunch_preload"); };
+  frames.erase(std::ranges::find_if(frames, is_ours), frames.end());
   return reversed(frames);
 }
 

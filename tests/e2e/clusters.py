@@ -66,7 +66,7 @@ def slurm_says(box, login, *command):
 
 
 def start_ssh_servers(box, client, servers):
-    """The servers, at 10.1.0.2 and on, are node1 and on in the client's ssh configuration alone. Each has its own home."""
+    """The servers, at 10.1.0.2 and on, are node1 and on in the client's ssh configuration alone. Homes differ."""
     require("sshd", "ssh")
     keys = box.write("ssh/known", "").parent
     for name in ("host", "user"):
@@ -75,7 +75,8 @@ def start_ssh_servers(box, client, servers):
     aliases = "".join(f"Host node{number}\nHostName 10.1.0.{number + 1}\n" for number in range(1, 9))
     config = box.write(
         "ssh/config",
-        f"{aliases}Host *\nIdentityFile {keys}/user\nUserKnownHostsFile {keys}/known\nHostKeyAlias test\nBatchMode yes\n",
+        f"{aliases}Host *\nIdentityFile {keys}/user\nUserKnownHostsFile {keys}/known\n"
+        "HostKeyAlias test\nBatchMode yes\n",
     )
     client.sh(f"mount --bind {config} /etc/ssh/ssh_config")
     for number, server in enumerate(servers, 1):

@@ -101,7 +101,8 @@ def test_a_real_api_server_accepts_the_built_in_kinds(box, lab):
     box.spawn([*host, programs / "etcd", "--listen-client-urls", etcd, "--advertise-client-urls", etcd])
     flags = f"""--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --cert-dir={home}
         --endpoint-reconciler-type=none --token-auth-file=tokens --service-cluster-ip-range=10.96.0.0/24
-        --service-account-issuer=https://127.0.0.1 --service-account-key-file=key --service-account-signing-key-file=key"""
+        --service-account-issuer=https://127.0.0.1 --service-account-key-file=key
+        --service-account-signing-key-file=key"""
     box.spawn([*host, programs / "kube-apiserver", *flags.split()])
 
     def kubectl(*arguments):

@@ -16,7 +16,7 @@ DESCRIBE = """
         print("spawned")
     if __name__ == "__main__":
         atexit.register(print, "at exit")
-        env = {name: value for name, value in os.environ.items() if name not in {"MASTER_PORT", "TORCHELASTIC_ERROR_FILE"}}
+        env = sorted((os.environ | {"MASTER_PORT": "", "TORCHELASTIC_ERROR_FILE": ""}).items())
         handlers = [str(signal.getsignal(number)) for number in range(1, 32)]
         names = {name: type(value).__name__ for name, value in globals().copy().items() if name.startswith("__")}
         state = [sys.argv, sys.orig_argv, sys.path, __file__, names, env, handlers, os.getsid(0) == os.getpid()]

@@ -64,7 +64,7 @@ def test_a_node_that_fails_the_checks_between_attempts_is_left_out(box, lab):
 def test_a_spare_takes_the_rank_of_a_killed_node_at_once(box, lab):
     a, b, c, spare = start_all(box, lab.hosts("a", "b", "c", "d"), "--nodes=3", "--spares=1", "--node-timeout=999")
     spare.wait_for("waits as a spare")
-    worker = box.pid("0.1")
+    worker, _ = box.pid("0.1"), box.pid("0.2")
     os.kill(children(b.pid)[0], signal.SIGKILL)
     box.pid("1.1"), box.pid("1.2")
     assert not is_alive(worker)
@@ -200,12 +200,8 @@ def test_a_standalone_server_has_many_jobs_and_is_restarted_while_they_run(box):
 def test_with_a_standalone_server_the_job_outlives_its_first_node(box, lab):
     home, *hosts = lab.hosts("server", "a", "b", "c")
     server = start_server(box, 29400, address="10.1.0.1", on=home)
-    script = box.script(
-        WORKER.replace(
-            "ready(",
-            "import socket; socket.create_connection((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])))\nready(",
-        )
-    )
+    connect = "import socket; socket.create_connection((os.environ['MASTER_ADDR'], os.environ['MASTER_PORT']))"
+    script = box.script(WORKER.replace("ready(", f"{connect}\nready("))
     nodes = [
         box.start(*server.flags[:1], "--rdzv-id=j", "--nodes=2:3", "--events=events", script, on=host) for host in hosts
     ]

@@ -40,7 +40,8 @@ def test_arguments_and_the_environment_arrive_byte_for_byte(box, client):
     words = ["", "a  b", "'\"`id`$(id)\\", "line\nbreak", "*", "!!", "-x", os.fsdecode(b"\xff\xfe"), "x" * 100_000]
     script = box.write(
         "w.py",
-        "import os, sys; print(ascii([os.getcwd(), os.environ['MINE'], sys.argv[1:]]), file=open(os.environ['RANK'], 'w'))",
+        "import os, sys\n"
+        "print(ascii([os.getcwd(), os.environ['MINE'], sys.argv[1:]]), file=open(os.environ['RANK'], 'w'))",
     )
     box.run("--hosts=node1,node3", script, *words, on=client, env={"MINE": "it's\n$HOME"})
     assert (box.directory / "1").read_text() == ascii([str(box.directory), "it's\n$HOME", words]) + "\n"
