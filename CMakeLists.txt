@@ -96,4 +96,6 @@ install(DIRECTORY configs examples DESTINATION "${CMAKE_INSTALL_DATADIR}/gpulaun
 if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
+  add_executable(swarm bench/swarm/simulated_node.cpp bench/swarm/swarm.cpp)
+  target_link_libraries(swarm PRIVATE core)
 endif()

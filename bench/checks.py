@@ -1,15 +1,11 @@
 """The checks: the static ones against importing torch, and the GPU's against a copy and PyTorch's matrix product."""
 
 import json
-import os
 import subprocess
 import sys
 from typing import Any
 
-from measures import BINARY, Sample, Scoreboard, alternate, seconds
-
-ENV = os.environ | {"PYTHON_EXEC": sys.executable}
-ONE_GPU = ENV | {"CUDA_VISIBLE_DEVICES": ENV.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+from measures import BINARY, NO_GPU, ONE_GPU, Sample, Scoreboard, alternate, seconds
 
 # The second half of three seconds, as in the full check.
 TORCH_MATRIX_RATE = """
@@ -32,7 +28,7 @@ def check_of(plugin: str, env: dict[str, str], *flags: str) -> Any:  # noqa: ANN
 
 def static(board: Scoreboard) -> None:
     # Without a GPU to start, doctor does nothing else.
-    env = ENV | {"CUDA_VISIBLE_DEVICES": ""}
+    env = NO_GPU
     stack = check_of("cuda_compat", env)["details"]
     if not stack["cudnn"]:
         sys.exit("The benchmark needs a CUDA build of torch, or there is little to check")

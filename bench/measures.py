@@ -1,7 +1,10 @@
 """What every benchmark shares: alternating runs, and figures held against their targets."""
 
+import math
+import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,20 +12,30 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = str(ROOT / "build" / "gpulaunch")
+ENV = os.environ | {"PYTHON_EXEC": sys.executable}
+NO_GPU = ENV | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+ONE_GPU = ENV | {"CUDA_VISIBLE_DEVICES": ENV.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
 @dataclass
 class Sample:
     name: str
-    values: list[float]
+    runs: list[float]  # NaN for one that failed
     unit: str = "s"
+
+    @property
+    def values(self) -> list[float]:
+        return [run for run in self.runs if not math.isnan(run)] or [math.nan]
 
     @property
     def median(self) -> float:
         return statistics.median(self.values)
 
     def __str__(self) -> str:
-        return f"{self.name} {self.median:.4g} {self.unit} ({min(self.values):.4g} to {max(self.values):.4g})"
+        failed = sum(map(math.isnan, self.runs))
+        spread = f"{min(self.values):.4g} to {max(self.values):.4g}"
+        spread += f"; {failed} of {len(self.runs)} failed" if failed else ""
+        return f"{self.name} {self.median:.4g} {self.unit} ({spread})"
 
 
 def alternate(runs: int, contenders: Mapping[str, Callable[[], float]], unit: str = "s") -> list[Sample]:

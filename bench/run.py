@@ -5,10 +5,23 @@ import os
 import sys
 
 import checks
+import running
+import scale
+import starting
+import store
 from measures import Scoreboard
 
-ANYWHERE = {"static": checks.static}
-ON_A_GPU = {"gpu": checks.gpu}
+ANYWHERE = {
+    "static": checks.static,
+    "launch": starting.launch,
+    "memory": starting.memory,
+    "restart": starting.restart_on_cpu,
+    "scale": scale.scale,
+    "store": store.store,
+    "training": running.training,
+    "tee": running.tee,
+}
+ON_A_GPU = {"gpu": checks.gpu, "gpu-start": starting.start, "gpu-restart": starting.restart_on_gpu}
 
 if __name__ == "__main__":
     known = ANYWHERE | ON_A_GPU

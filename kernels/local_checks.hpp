@@ -15,8 +15,10 @@ struct LocalTask {
   double share_of_free_memory = 0;
   double burn_seconds = 0;
   Strings cublas;  // the libraries to load, the last of them cuBLAS itself
+
+  bool operator==(const LocalTask&) const = default;
 };
-GPULAUNCH_JSON(LocalTask, memory_bytes, matrix_size, share_of_free_memory, burn_seconds, cublas)
+GPULAUNCH_SPARSE_JSON(LocalTask, memory_bytes, matrix_size, share_of_free_memory, burn_seconds, cublas)
 
 // Rates are in GB/s, and 0 when not measured.
 struct LocalResult {
@@ -29,9 +31,11 @@ struct LocalResult {
   double copy_rate = 0;  // reads and writes together
   double upload_rate = 0;
   double teraflops = 0;
+
+  bool operator==(const LocalResult&) const = default;
 };
-GPULAUNCH_JSON(LocalResult, wrong_memory, wrong_arithmetic, skipped, memory_bytes, fill_rate, verify_rate, copy_rate,
-               upload_rate, teraflops)
+GPULAUNCH_SPARSE_JSON(LocalResult, wrong_memory, wrong_arithmetic, skipped, memory_bytes, fill_rate, verify_rate,
+                      copy_rate, upload_rate, teraflops)
 
 // A memory pattern and an exact matrix product.
 void run_quick_checks(GpuContext& gpu, const LocalTask& task, LocalResult& result);

@@ -20,7 +20,7 @@ struct RankTask {
   bool sweep = false;
   LocalTask local;
 };
-GPULAUNCH_JSON(RankTask, nccl, device, rank, ranks, bytes, passes, neighbour_distance, sweep, local)
+GPULAUNCH_SPARSE_JSON(RankTask, nccl, device, rank, ranks, bytes, passes, neighbour_distance, sweep, local)
 
 enum class RankStatus {
   ok,
@@ -39,6 +39,8 @@ struct SweepPoint {
   std::string operation;  // "all_reduce", "all_gather" or "all_to_all"
   std::size_t bytes = 0;  // of the whole array
   double seconds = 0;
+
+  bool operator==(const SweepPoint&) const = default;
 };
 GPULAUNCH_JSON(SweepPoint, operation, bytes, seconds)
 
@@ -56,8 +58,8 @@ struct RankResult {
   int progress = 0;
   bool frozen = false;  // its process is stopped
 };
-GPULAUNCH_JSON(RankResult, status, rank, problem, unchecked, nccl_version, seconds, neighbour_bits_per_second, sweep,
-               local, progress, frozen)
+GPULAUNCH_SPARSE_JSON(RankResult, status, rank, problem, unchecked, nccl_version, seconds, neighbour_bits_per_second,
+                      sweep, local, progress, frozen)
 
 // Called once the rank is ready, with NCCL's unique id on rank 0. Returns rank 0's, or nothing to call the check off.
 using Meeting = std::function<std::optional<std::string>(const std::string& own_id)>;

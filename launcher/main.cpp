@@ -13,14 +13,10 @@
 #include "launcher/starter/launch.hpp"
 #include "launcher/starter/remote.hpp"
 #include "launcher/tools/tools.hpp"
-#include "plugins/cuda_compat/plugin.hpp"
-#include "plugins/health/plugin.hpp"
-#include "plugins/network/plugin.hpp"
+#include "plugins/builtin.hpp"
 
 namespace gpulaunch {
 namespace {
-
-std::vector<BuiltinPlugin> builtin_plugins() { return {cuda_compat::plugin(), network::plugin(), health::plugin()}; }
 
 [[noreturn]] void run_probe(const std::string& name) {
   const auto builtins = builtin_plugins();

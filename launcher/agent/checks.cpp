@@ -27,14 +27,15 @@ void Checks::take(message::Results results) {
 
 Async<> Checks::conduct(message::Lead lead) {
   const int generation = generation_;
-  const Leader::RunRound through_the_server = [this, generation, formation = lead.formation](message::OpenRound round) {
+  const int formation = lead.formation;
+  const Leader::RunRound through_the_server = [this, generation, formation](message::OpenRound round) {
     round.formation = formation;
     return run_round(std::move(round), generation);
   };
-  Leader leader(node_, settings_, placement_, lead, through_the_server);
+  Leader leader(node_, settings_, placement_, std::move(lead), through_the_server);
   try {
     auto verdict = co_await leader.conduct();
-    verdict.formation = lead.formation;
+    verdict.formation = formation;
     if (generation == generation_) send_(verdict);
   } catch (const Abandoned&) {
     log::debug("the checks were cut short, as the job is forming again");
@@ -44,7 +45,7 @@ Async<> Checks::conduct(message::Lead lead) {
 Async<message::Results> Checks::run_round(message::OpenRound round, int generation) {
   if (generation != generation_) throw Abandoned();
   results_.reset();
-  send_(round);
+  send_(std::move(round));
   while (!results_ && generation == generation_) co_await changed_.wait();
   if (generation != generation_ || !results_) throw Abandoned();
   co_return std::move(*results_);

@@ -31,7 +31,7 @@ message::Terms terms_of(const Settings& settings, const Placement& placement, co
 message::Join introduce(const Settings& settings, const Placement& placement, Node& node, const NodeRole& role) {
   const auto& workers = settings.workers;
   const NodeReport report{
-      .facts = node.info().facts,
+      .facts = node.info().facts.texts(),
       .findings = condense(node.findings()),
       .plugins = collect(node.plugins(), &PluginRunner::name),
       .strict = settings.checks.policy.strict,
@@ -41,7 +41,8 @@ message::Join introduce(const Settings& settings, const Placement& placement, No
       .server_address = role.server_address,
       .local_addr = placement.port_is_promised || placement.one_machine ? "" : settings.rendezvous.local_addr,
       .why_no_store = why_no_store(workers, node.inventory(), node.variables().env()),
-      .jax = node.inventory().python.jax};
+      .jax = node.inventory().python.jax,
+      .audits = node.audits()};
   return {.terms = terms_of(settings, placement, ""),
           .host = node.info().host,
           .role = workers.role,

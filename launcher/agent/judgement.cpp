@@ -53,13 +53,15 @@ Findings compare_members(const std::vector<Member>& members) {
   return findings;
 }
 
-std::vector<NodeInfo> describe_members(const std::vector<Member>& members) {
+std::vector<NodeInfo> take_node_infos(std::vector<Member>& members) {
   const auto server = public_server_address(members);
-  return collect(members, [&](const Member& member) {
+  std::vector<NodeInfo> nodes;
+  for (auto& member : members) {
     const bool over_loopback = is_loopback_address(member.report.address) && !server.empty();
-    return NodeInfo{member.entry.host, member.entry.workers, over_loopback ? server : member.report.address,
-                    member.report.facts};
-  });
+    nodes.push_back({member.entry.host, member.entry.workers, over_loopback ? server : member.report.address,
+                     Facts(std::exchange(member.report.facts, {}))});
+  }
+  return nodes;
 }
 
 WiringPlan plan_wiring(const std::vector<Member>& members, bool port_is_promised, bool server_is_standalone) {

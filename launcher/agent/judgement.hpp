@@ -17,7 +17,7 @@ struct Member {
 // Differences between nodes that are usually mistakes.
 Findings compare_members(const std::vector<Member>& members);
 // The server's host reaches itself over loopback, so it is given the address that the others dialled.
-std::vector<NodeInfo> describe_members(const std::vector<Member>& members);
+std::vector<NodeInfo> take_node_infos(std::vector<Member>& members);
 
 struct WiringPlan {
   Wiring wiring;

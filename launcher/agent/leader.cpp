@@ -25,6 +25,15 @@ Plans plans_for(std::size_t node, const Reply& verdict) {
   return plans;
 }
 
+// The result is most of it, and is moved rather than copied.
+StepReport read_step_report(const std::string& payload) {
+  auto json = parse_json(payload);
+  auto result = std::move(json["outcome"]["result"]);
+  auto report = json.get<StepReport>();
+  report.outcome.result = std::move(result);
+  return report;
+}
+
 }  // namespace
 
 Async<CheckReport> rehearse(Node& node, const Settings& settings) {
@@ -32,18 +41,19 @@ Async<CheckReport> rehearse(Node& node, const Settings& settings) {
   report.findings = node.findings();
   report.strict = settings.checks.policy.strict;
   std::map<std::string, Plans> plans;
-  Request request;
-  request.job.check = settings.checks.level;
-  request.nodes.push_back(node.info());
   for (auto& plugin : node.plugins()) {
+    auto request = node.request_for(Hook::decide, plugin.name());
+    request.nodes.push_back(node.info());
     request.checks = report.summaries;
-    const auto answer = co_await node.decide(plugin, request);
+    const auto answer = co_await node.call(plugin, request);
     append(report.findings, answer.reply.findings);
     plans[plugin.name()] = plans_for(0, answer.reply);
     add_summary(report, plugin.name(), Phase::choose, answer.reply);
   }
   const auto configured = co_await node.configure(std::move(plans));
   append(report.findings, configured);
+  const auto audits = co_await node.finish_audits();
+  append(report.findings, audits.findings);
   co_return report;
 }
 
@@ -53,19 +63,19 @@ double longest_decision_seconds(Node& node) {
   return seconds;
 }
 
-Leader::Leader(Node& node, const Settings& settings, const Placement& placement, const message::Lead& lead,
-               RunRound run_round)
+Leader::Leader(Node& node, const Settings& settings, const Placement& placement, message::Lead lead, RunRound run_round)
     : node_(node),
       settings_(settings),
       placement_(placement),
-      lead_(lead),
+      lead_(std::move(lead)),
       run_round_(std::move(run_round)),
       policy_(settings.checks.policy) {
-  for (const auto& entry : lead.nodes) {
-    const auto& member = members_.emplace_back(Member{entry, parse_json(entry.payload).get<NodeReport>()});
-    policy_.strict = policy_.strict || member.report.strict;
+  for (auto& entry : std::exchange(lead_.nodes, {})) {
+    auto report = parse_json(std::exchange(entry.payload, {})).get<NodeReport>();
+    policy_.strict = policy_.strict || report.strict;
+    members_.push_back({std::move(entry), std::move(report)});
   }
-  nodes_ = describe_members(members_);
+  nodes_ = take_node_infos(members_);
 }
 
 Async<message::Verdict> Leader::conduct() {
@@ -104,6 +114,20 @@ Async<> Leader::check() {
   if (goes_on()) co_await run_phase(Phase::choose);
   if (goes_on()) co_await configure();
   if (goes_on() && settings_.checks.level != CheckLevel::off) co_await run_phase(Phase::verify);
+  if (goes_on() && std::ranges::any_of(members_, [](const Member& member) { return member.report.audits; }))
+    co_await collect_audits();
+}
+
+Async<> Leader::collect_audits() {
+  Order order;
+  order.step = Step::audit;
+  auto groups = everyone(order);
+  const auto reports = co_await run_round(std::move(groups), longest_decision_seconds(node_));
+  for (std::size_t node = 0; node < nodes_.size(); ++node) {
+    for (const auto& [plugin, facts] : reports.front()[node].outcome.result.items())
+      nodes_[node].facts.set_text(plugin, facts.get<std::string>());
+  }
+  co_await run_phase(Phase::audit);
 }
 
 void Leader::add(Findings findings) {
@@ -127,12 +151,13 @@ Async<> Leader::run_phase(Phase phase) {
   for (auto& plugin : node_.plugins()) {
     const bool everywhere =
         std::ranges::all_of(members_, [&](const Member& member) { return has(member.report.plugins, plugin.name()); });
-    if (everywhere && plugin.has_hook(Hook::decide) && goes_on()) co_await deliberate(plugin, phase);
+    const bool takes_part = plugin.has_hook(Hook::decide) && (phase != Phase::audit || plugin.has_hook(Hook::audit));
+    if (everywhere && takes_part && goes_on()) co_await deliberate(plugin, phase);
   }
 }
 
 Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
-  Request request;
+  auto request = node_.request_for(Hook::decide, plugin.name());
   request.phase = phase;
   request.job.check = lead_.is_restart ? std::min(settings_.checks.level, CheckLevel::quick) : settings_.checks.level;
   request.nodes = nodes_;
@@ -142,7 +167,7 @@ Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
   const auto started = Clock::now();
   auto deadline = started + timeouts_in_a_phase * from_seconds(plugin.timeout());
   while (request.rounds.size() <= max_rounds && Clock::now() < deadline) {
-    auto answer = co_await node_.decide(plugin, request);
+    auto answer = co_await node_.call(plugin, request);
     auto& reply = answer.reply;
     add(reply.findings);
     if (!reply.round) {
@@ -161,7 +186,7 @@ Async<> Leader::deliberate(PluginRunner& plugin, Phase phase) {
 
 Async<> Leader::measure(const PluginRunner& plugin, PluginRound& round) {
   const double seconds = round.timeout.value_or(plugin.timeout());
-  const auto groups = collect(round.groups, [&](const TaskGroup& group) {
+  auto groups = collect(round.groups, [&](const TaskGroup& group) {
     Assignment assignment{group.nodes};
     for (std::size_t i = 0; i < group.nodes.size(); ++i) {
       assignment.orders.push_back({Step::measure, plugin.name(), group.tasks.empty() ? group.task : group.tasks[i],
@@ -169,8 +194,10 @@ Async<> Leader::measure(const PluginRunner& plugin, PluginRound& round) {
     }
     return assignment;
   });
-  auto reports = co_await run_round(groups, seconds + probe_margin_seconds);
-  for (std::size_t i = 0; i < reports.size(); ++i) round.groups[i].results = collect(reports[i], &StepReport::outcome);
+  auto reports = co_await run_round(std::move(groups), seconds + probe_margin_seconds);
+  for (std::size_t i = 0; i < reports.size(); ++i) {
+    for (auto& report : reports[i]) round.groups[i].results.push_back(std::move(report.outcome));
+  }
 }
 
 void Leader::take_verdict(const PluginRunner& plugin, Phase phase, Reply verdict) {
@@ -273,11 +300,11 @@ Async<Leader::Reports> Leader::run_round(std::vector<Assignment> groups, double 
   for (const auto& group : groups) {
     request.groups.push_back({group.nodes, collect(group.orders, [](const Order& order) { return dump_json(order); })});
   }
+  groups.clear();
   const auto results = co_await run_round_(std::move(request));
   Reports reports;
   for (const auto& payloads : results.groups) {
-    reports.push_back(
-        collect(payloads, [](const std::string& payload) { return parse_json(payload).get<StepReport>(); }));
+    reports.push_back(collect(payloads, read_step_report));
     for (const auto& report : reports.back()) add(report.findings);
   }
   co_return reports;

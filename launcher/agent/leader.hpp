@@ -9,14 +9,13 @@
 
 namespace gpulaunch {
 
-// Takes a formed job through its plugins' rounds to a verdict. The Lead must outlive it. It runs on node rank 0, beside
+// Takes a formed job through its plugins' rounds to a verdict. It runs on node rank 0, beside
 // that node's own tasks.
 class Leader {
  public:
   using RunRound = std::function<Async<message::Results>(message::OpenRound)>;
 
-  Leader(Node& node, const Settings& settings, const Placement& placement, const message::Lead& lead,
-         RunRound run_round);
+  Leader(Node& node, const Settings& settings, const Placement& placement, message::Lead lead, RunRound run_round);
   Async<message::Verdict> conduct();
   // Without preparing for any workers.
   Async<message::Verdict> check_only();
@@ -38,6 +37,7 @@ class Leader {
   void leave_out_failed_hosts();
   void consider_leaving_out(const std::string& plugin, const Strings& hosts);
   Async<> configure();
+  Async<> collect_audits();
   Async<> wire();
   Async<> prove_reachable(std::string host, int port);
   Async<Reports> run_round(std::vector<Assignment> groups, double seconds);
@@ -50,7 +50,7 @@ class Leader {
   Node& node_;
   const Settings& settings_;
   const Placement& placement_;
-  const message::Lead& lead_;
+  message::Lead lead_;
   RunRound run_round_;
   std::vector<Member> members_;
   std::vector<NodeInfo> nodes_;

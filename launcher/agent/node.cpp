@@ -64,14 +64,14 @@ Request Node::request_for(Hook hook, const std::string& plugin) const {
   return request;
 }
 
-Async<Answer> Node::call(PluginRunner& plugin, Request request, std::function<void(const Json&)> on_offer) {
+Async<Answer> Node::call(PluginRunner& plugin, Request& request, std::function<void(const Json&)> on_offer) {
   Answer answer;
   if (cancelled_ && request.hook != Hook::diagnose && request.hook != Hook::cleanup) {
     answer.outcome = Outcome::stopped;
     co_return answer;
   }
   ++busy_;
-  answer = co_await plugin.call(std::move(request), std::move(on_offer));
+  answer = co_await plugin.call(request, std::move(on_offer));
   --busy_;
   changed_.notify();
   settings_.checks.policy.apply(answer.reply.findings);
@@ -88,9 +88,11 @@ Async<Findings> Node::ask_all(Hook hook) {
   Findings findings;
   for (auto* plugin : order) {
     auto request = request_for(hook, plugin->name());
-    auto answer = co_await call(*plugin, std::move(request));
+    auto answer = co_await call(*plugin, request);
     append(findings, answer.reply.findings);
-    if (hook == Hook::inspect) info_.facts[plugin->name()] = std::move(answer.reply.facts);
+    if (hook == Hook::inspect) info_.facts.set(plugin->name(), answer.reply.facts);
+    if (hook == Hook::inspect && answer.reply.audit && settings_.checks.level != CheckLevel::off)
+      auditors_.push_back(plugin);
     if (!may_change) continue;
     for (const auto& change : answer.reply.changes) {
       if (auto conflict = variables_.apply(plugin->name(), change, inventory_)) {
@@ -120,6 +122,26 @@ Async<> Node::survey() {
   const auto inspected = co_await ask_all(Hook::inspect);
   append(findings_, inspected);
   settings_.checks.policy.apply(findings_);
+  audit_is_over_ = false;
+  start(loop_, audit());
+}
+
+Async<> Node::audit() {
+  for (auto* plugin : auditors_) {
+    auto request = request_for(Hook::audit, plugin->name());
+    const auto answer = co_await call(*plugin, request);
+    append(audit_.findings, answer.reply.findings);
+    if (answer.reply.facts.is_null()) continue;
+    info_.facts.set(plugin->name(), answer.reply.facts);
+    audit_.outcome.result[plugin->name()] = dump_json(answer.reply.facts);
+  }
+  audit_is_over_ = true;
+  changed_.notify();
+}
+
+Async<StepReport> Node::finish_audits() {
+  co_await changed_.wait_for(audit_is_over_);
+  co_return audit_;
 }
 
 Async<> Node::discover() {
@@ -206,19 +228,6 @@ void Node::size_workers() {
   }
 }
 
-Async<Answer> Node::decide(PluginRunner& plugin, Request request) {
-  auto full = request_for(Hook::decide, plugin.name());
-  full.phase = request.phase;
-  full.job.check = request.job.check;
-  full.nodes = std::move(request.nodes);
-  full.rounds = std::move(request.rounds);
-  full.state = std::move(request.state);
-  full.checks = std::move(request.checks);
-  full.expendable_nodes = request.expendable_nodes;
-  full.plan = std::move(request.plan);
-  return call(plugin, std::move(full));
-}
-
 Async<StepReport> Node::measure(Order order, GroupPlace place, std::function<void(const Json&)> on_offer) {
   StepReport report;
   show_progress(order.label.empty() ? order.plugin : text("{}, {}", order.plugin, order.label));
@@ -233,7 +242,7 @@ Async<StepReport> Node::measure(Order order, GroupPlace place, std::function<voi
   request.group = place;
   request.timeout = order.timeout;
   if (!order.exchange) on_offer = nullptr;
-  auto answer = co_await call(*plugin, std::move(request), std::move(on_offer));
+  auto answer = co_await call(*plugin, request, std::move(on_offer));
   report.outcome = {answer.outcome, std::move(answer.reply.result), answer.problem};
   report.findings = std::move(answer.reply.findings);
   report.halt = answer.reply.halt || (order.exchange && answer.outcome == Outcome::failed);
@@ -270,7 +279,7 @@ Async<Findings> Node::clean_up(Json failure) {
 }
 
 void Node::halt() {
-  for (auto& plugin : plugins_) plugin.stop();
+  for (auto& plugin : plugins_) plugin.stop(cancelled_);
   for (auto* probe : probes_) probe->stop();
 }
 

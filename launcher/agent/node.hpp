@@ -22,7 +22,10 @@ class Node {
   void on_environment(std::function<void()> callback) { on_environment_ = std::move(callback); }
   void set_address(std::string address) { info_.address = std::move(address); }
 
-  Async<Answer> decide(PluginRunner& plugin, Request request);
+  [[nodiscard]] Request request_for(Hook hook, const std::string& plugin) const;
+  Async<Answer> call(PluginRunner& plugin, Request& request, std::function<void(const Json&)> on_offer = nullptr);
+  // Waits for the audits that survey began. The result is the facts that they replace.
+  Async<StepReport> finish_audits();
   Async<StepReport> measure(Order order, GroupPlace place, std::function<void(const Json&)> on_offer);
   void deliver(const Exchanged& exchanged);
   // Starts again from the prepared environment, so it may be repeated when the membership changes.
@@ -46,11 +49,11 @@ class Node {
   [[nodiscard]] LocalNode neighbours() const { return neighbours_; }
   // Where nodes share a console, this one does the talking until they have ranks.
   [[nodiscard]] bool speaks_first() const { return speaks_first_; }
+  [[nodiscard]] bool audits() const { return !auditors_.empty(); }
   std::list<PluginRunner>& plugins() { return plugins_; }
 
  private:
-  [[nodiscard]] Request request_for(Hook hook, const std::string& plugin) const;
-  Async<Answer> call(PluginRunner& plugin, Request request, std::function<void(const Json&)> on_offer = nullptr);
+  Async<> audit();
   Async<Findings> ask_all(Hook hook);
   void show_progress(const std::string& what) const;
   Async<> discover();
@@ -76,6 +79,9 @@ class Node {
   Findings findings_;
   std::optional<EntrypointProblem> problem_;
   std::vector<std::vector<int>> worker_cpus_;
+  std::vector<PluginRunner*> auditors_;
+  StepReport audit_;
+  bool audit_is_over_ = true;
   std::map<std::string, Plans> plans_;
   Json failure_;
   bool reports_failure_ = false;

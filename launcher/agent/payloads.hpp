@@ -13,7 +13,7 @@ namespace gpulaunch {
 
 // In a node's Join.
 struct NodeReport {
-  Facts facts;
+  Facts::Texts facts;
   Findings findings;
   Strings plugins;
   bool strict = false;
@@ -24,16 +24,19 @@ struct NodeReport {
   std::string local_addr;
   std::string why_no_store;  // empty when its workers can use our store
   bool jax = false;
+  bool audits = false;
 };
 GPULAUNCH_JSON(NodeReport, facts, findings, plugins, strict, problem, entrypoint, address, server_address, local_addr,
-               why_no_store, jax)
+               why_no_store, jax, audits)
 
-enum class Step { measure, configure, reserve_ports, reach, diagnose };
-GPULAUNCH_JSON_ENUM(Step, "measure", "configure", "reserve_ports", "reach", "diagnose")
+enum class Step { measure, configure, reserve_ports, reach, diagnose, audit };
+GPULAUNCH_JSON_ENUM(Step, "measure", "configure", "reserve_ports", "reach", "diagnose", "audit")
 
 struct Plans {
   Json plan;
   Json node_plan;
+
+  bool operator==(const Plans&) const = default;
 };
 GPULAUNCH_JSON(Plans, plan, node_plan)
 
@@ -50,7 +53,7 @@ struct Order {
   int port = 0;
   bool serves_store = false;  // on the port that it reserves
 };
-GPULAUNCH_JSON(Order, step, plugin, task, exchange, timeout, label, plans, host, port, serves_store)
+GPULAUNCH_SPARSE_JSON(Order, step, plugin, task, exchange, timeout, label, plans, host, port, serves_store)
 
 // In a Result.
 struct StepReport {

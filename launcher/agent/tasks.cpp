@@ -62,6 +62,8 @@ Async<StepReport> Tasks::carry_out(message::Task task, std::function<void(const 
     report.findings = co_await node_.configure(std::move(order.plans));
   } else if (order.step == Step::diagnose) {
     report.findings = co_await node_.diagnose(order.task, task.index == 0);
+  } else if (order.step == Step::audit) {
+    report = co_await node_.finish_audits();
   } else if (order.step == Step::reserve_ports) {
     report.outcome.result = reserve_ports(order.serves_store, order.host);
   } else {

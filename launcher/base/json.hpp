@@ -77,6 +77,21 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
     NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_READ_FIELD, __VA_ARGS__))  \
   }
 
+// For what large jobs send in bulk, and only gpulaunch reads: fields that have their default are left out.
+#define GPULAUNCH_WRITE_CHANGED(field) \
+  if (value.field != blank.field) json[#field] = value.field;
+#define GPULAUNCH_SPARSE_JSON(Type, ...)                                            \
+  template <class J>                                                                \
+  void to_json(J& json, const Type& value) {                                        \
+    const Type blank;                                                               \
+    json = J::object();                                                             \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_WRITE_CHANGED, __VA_ARGS__)) \
+  }                                                                                 \
+  template <class J>                                                                \
+  void from_json(const J& json, Type& value) {                                      \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_READ_FIELD, __VA_ARGS__))    \
+  }
+
 // Takes the enumerators' public names, in the order of their declaration.
 #define GPULAUNCH_JSON_ENUM(Type, ...)                                                       \
   constexpr auto enum_names(Type) { return std::to_array<std::string_view>({__VA_ARGS__}); } \

@@ -3,11 +3,13 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "launcher/base/environment.hpp"
 #include "launcher/inventory/inventory.hpp"
+#include "launcher/plugin/facts.hpp"
 #include "launcher/plugin/finding.hpp"
 #include "launcher/plugin/variables.hpp"
 
@@ -15,8 +17,9 @@ namespace gpulaunch {
 
 inline constexpr int plugin_protocol = 1;
 
-enum class Hook { describe, prepare, inspect, decide, measure, configure, diagnose, cleanup };
-GPULAUNCH_JSON_ENUM(Hook, "describe", "prepare", "inspect", "decide", "measure", "configure", "diagnose", "cleanup")
+enum class Hook { describe, prepare, inspect, audit, decide, measure, configure, diagnose, cleanup };
+GPULAUNCH_JSON_ENUM(Hook, "describe", "prepare", "inspect", "audit", "decide", "measure", "configure", "diagnose",
+                    "cleanup")
 
 enum class Mode { run, doctor, env };
 GPULAUNCH_JSON_ENUM(Mode, "run", "doctor", "env")
@@ -24,8 +27,8 @@ GPULAUNCH_JSON_ENUM(Mode, "run", "doctor", "env")
 enum class CheckLevel { off, quick, full };
 GPULAUNCH_JSON_ENUM(CheckLevel, "off", "quick", "full")
 
-enum class Phase { choose, verify };
-GPULAUNCH_JSON_ENUM(Phase, "choose", "verify")
+enum class Phase { choose, verify, audit };
+GPULAUNCH_JSON_ENUM(Phase, "choose", "verify", "audit")
 
 struct JobInfo {
   Mode command = Mode::run;
@@ -48,9 +51,6 @@ struct PluginSummary {
   double seconds = 0;  // that the phase took
 };
 GPULAUNCH_JSON(PluginSummary, plugin, phase, summary, details, seconds)
-
-// By plugin name.
-using Facts = std::map<std::string, Json>;
 
 struct NodeInfo {
   std::string host;
@@ -85,6 +85,7 @@ struct PluginRound {
   std::string label;              // for the doctor's progress line
 };
 GPULAUNCH_JSON(PluginRound, groups, exchange, timeout, label)
+using Rounds = std::span<const PluginRound>;
 
 struct GroupPlace {
   int index = 0;
@@ -144,8 +145,9 @@ struct Reply {
   // prepare and configure
   std::vector<Change> changes;
 
-  // inspect
+  // inspect and audit
   Json facts;
+  bool audit = false;  // there is more to look at, which need not hold up the other checks
 
   // decide: a round, or else a verdict
   std::optional<PluginRound> round;
@@ -160,8 +162,8 @@ struct Reply {
   Json result;
   bool halt = false;
 };
-GPULAUNCH_JSON(Reply, findings, protocols, hooks, changes, facts, round, state, plan, node_plans, exclude, summary,
-               details, result, halt)
+GPULAUNCH_JSON(Reply, findings, protocols, hooks, changes, facts, audit, round, state, plan, node_plans, exclude,
+               summary, details, result, halt)
 
 // Checks what the types cannot, and completes the findings' ids and nodes. Throws with the reason.
 void validate_reply(Reply& reply, const std::string& plugin, const Request& request);

@@ -48,7 +48,7 @@ Finding PluginRunner::breakage(const std::string& kind, const std::string& what,
           node};
 }
 
-Async<Answer> PluginRunner::call(Request request, std::function<void(const Json&)> on_offer) {
+Async<Answer> PluginRunner::call(Request& request, std::function<void(const Json&)> on_offer) {
   Answer answer;
   if (!has_hook(request.hook)) co_return answer;
   request.settings = spec_.settings;
@@ -71,8 +71,10 @@ Async<Answer> PluginRunner::call(Request request, std::function<void(const Json&
   if (answer.outcome == Outcome::failed || answer.outcome == Outcome::timed_out) {
     answer.reply.findings = {breakage(answer.outcome == Outcome::failed ? "failed" : "timeout",
                                       text("in {} {}", name_of(request.hook), answer.problem), request.node.host)};
-    // A measurement may fail for what it measures, and is tried again with other partners. Nothing else is.
-    if (request.hook != Hook::measure) std::erase_if(hooks_, [](Hook hook) { return hook != Hook::cleanup; });
+    // A measurement may fail for what it measures, and is tried again with other partners. An audit may fail
+    // on one node after the others have been configured.
+    if (request.hook != Hook::measure && request.hook != Hook::audit)
+      std::erase_if(hooks_, [](Hook hook) { return hook != Hook::cleanup; });
   }
   co_return answer;
 }
@@ -91,10 +93,11 @@ Async<Answer> PluginRunner::call_program(const Request& request, std::function<v
       }
     });
   }
-  running_ = &call;
+  auto& running = request.hook == Hook::audit ? auditing_ : running_;
+  running = &call;
   const auto outcome = co_await call.wait(
       Clock::now() + from_seconds(request.timeout + (builtin_ != nullptr ? probe_margin_seconds : 0)));
-  running_ = nullptr;
+  running = nullptr;
   // A second copy would only get stuck beside the first.
   if (outcome.stuck_pid != 0) hooks_.clear();
 
@@ -122,7 +125,8 @@ void PluginRunner::deliver(const Exchanged& exchanged) {
   if (running_ != nullptr) running_->send(dump_json(exchanged) + '\n', true);
 }
 
-void PluginRunner::stop() {
+void PluginRunner::stop(bool audit_too) {
+  if (auditing_ != nullptr && audit_too) auditing_->stop();
   if (running_ != nullptr) running_->stop();
 }
 

@@ -25,9 +25,10 @@ class PluginRunner {
   [[nodiscard]] bool has_hook(Hook hook) const;
 
   // `on_offer` is set for a measurement with an exchange; deliver() answers it.
-  Async<Answer> call(Request request, std::function<void(const Json&)> on_offer = {});
+  Async<Answer> call(Request& request, std::function<void(const Json&)> on_offer = {});
   void deliver(const Exchanged& exchanged);
-  void stop();
+  // An audit outlasts the other calls, and has to be named.
+  void stop(bool audit_too);
   // The finding for a fault of the plugin itself.
   [[nodiscard]] Finding breakage(const std::string& kind, const std::string& what, const std::string& node) const;
 
@@ -42,6 +43,7 @@ class PluginRunner {
   double timeout_;
   std::vector<Hook> hooks_;
   Call* running_ = nullptr;
+  Call* auditing_ = nullptr;
 };
 
 // How much longer than its timeout a built-in plugin's probe may take. It watches the time itself, to say what hung.

@@ -17,7 +17,7 @@ GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_ra
 GPULAUNCH_JSON(Standing, history, last_rank, seat, working, was_stopped, lease_holds)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
                shares_host, grace_seconds, decision_seconds, payload, standing, sent_at)
-GPULAUNCH_JSON(Vitals, attempt, idle_seconds, waiting_seconds, absent, stopped)
+GPULAUNCH_SPARSE_JSON(Vitals, attempt, idle_seconds, waiting_seconds, absent, stopped)
 GPULAUNCH_JSON(Ping, sent_at, vitals)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)

@@ -9,8 +9,8 @@ namespace gpulaunch::cuda_compat {
 namespace {
 
 struct NodeStack {
-  std::string host;
-  Stack stack;
+  const std::string& host;
+  const Stack& stack;
 };
 
 // `value_of` gives nothing for a node that has no say. Of two equal groups, the first node's counts as the rule.
@@ -40,23 +40,27 @@ std::optional<std::string> named(const std::string& name, const std::string& ver
   return version.empty() ? std::nullopt : std::optional(text("{} {}", name, version));
 }
 
+std::vector<NodeStack> stacks_of(const std::vector<NodeInfo>& nodes) {
+  std::vector<NodeStack> stacks;
+  for (const auto& node : nodes) {
+    if (const auto* stack = find_stack(node)) stacks.push_back({node.host, *stack});
+  }
+  return stacks;
+}
+
+Finding software_differs() {
+  return {"cuda_compat.software_differs", Severity::warning, "", "run one image or environment on every node"};
+}
+
 }  // namespace
 
 Findings compare_stacks(const std::vector<NodeInfo>& nodes) {
-  std::vector<NodeStack> stacks;
-  std::set<std::string> packages;
-  for (const auto& node : nodes) {
-    const auto stack = stack_of(node);
-    if (!stack) continue;
-    stacks.push_back({node.host, *stack});
-    for (const auto& [name, version] : stack->extensions) packages.insert(name);
-  }
+  const auto stacks = stacks_of(nodes);
   Findings findings;
   const auto compare = [&](auto value_of, const Finding& pattern) {
     name_the_odd(stacks, value_of, pattern, findings);
   };
-  const Finding software{"cuda_compat.software_differs", Severity::warning, "",
-                         "run one image or environment on every node"};
+  const auto software = software_differs();
   const bool all_need_cuda = std::ranges::all_of(stacks, [](const NodeStack& node) { return node.stack.needs_cuda; });
 
   compare([](const Stack& stack) { return stack.has_gpu ? "a GPU" : "no GPU"; },
@@ -79,14 +83,25 @@ Findings compare_stacks(const std::vector<NodeInfo>& nodes) {
   compare([](const Stack& stack) { return named("NCCL", stack.nccl_version); },
           {"cuda_compat.nccl_differs", all_need_cuda ? Severity::error : Severity::warning,
            ". NCCL does not work across versions", software.fix});
+  return findings;
+}
+
+Findings compare_extensions(const std::vector<NodeInfo>& nodes) {
+  const auto stacks = stacks_of(nodes);
+  std::set<std::string> packages;
+  for (const auto& node : stacks) {
+    for (const auto& [name, version] : node.stack.extensions) packages.insert(name);
+  }
+  Findings findings;
   for (const auto& package : packages) {
-    compare(
+    name_the_odd(
+        stacks,
         [&](const Stack& stack) -> std::optional<std::string> {
           if (!stack.is_checked) return std::nullopt;
           return stack.extensions.contains(package) ? named(package, stack.extensions.at(package)).value_or(package)
                                                     : "no " + package;
         },
-        software);
+        software_differs(), findings);
   }
   return findings;
 }

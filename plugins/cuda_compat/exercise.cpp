@@ -39,7 +39,7 @@ Finding judge_step(const ExerciseStep& step, const Stack& stack) {
 }  // namespace
 
 Reply exercise_stack(const Request& request) {
-  const auto stack = stack_of(request.node).value_or(Stack());
+  const auto& stack = stack_of(request.node);
   const bool on_gpu = !stack.framework.empty() && request.inventory.driver.state == DriverState::ready;
   Strings argv{request.inventory.python.executable, "-c", std::string(embedded::exercise_py()), framework_module(stack),
                on_gpu ? "gpu" : "cpu"};
@@ -75,7 +75,7 @@ Reply decide_exercise(const Request& request) {
   if (request.rounds.empty()) {
     TaskGroup group;
     for (int node = 0; node < std::ssize(request.nodes); ++node) {
-      if (!framework_module(stack_of(request.nodes[node]).value_or(Stack())).empty()) group.nodes.push_back(node);
+      if (!framework_module(stack_of(request.nodes[node])).empty()) group.nodes.push_back(node);
     }
     if (!group.nodes.empty()) reply.round = PluginRound{{group}, false, std::nullopt, "importing the stack"};
     return reply;

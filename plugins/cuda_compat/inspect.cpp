@@ -64,6 +64,16 @@ void check_packages(const Survey& survey, const Environment& env, Stack& stack, 
 
 }  // namespace
 
+Reply audit_stack(const Request& request) {
+  auto stack = stack_of(request.node);
+  libraries::Loader loader;
+  const auto installed = read_installed(request.inventory.python);
+  Reply reply;
+  check_packages({request, stack, installed, loader}, repaired_environment(request), stack, reply.findings);
+  reply.facts = stack;
+  return reply;
+}
+
 Reply inspect_stack(const Request& request) {
   const auto& python = request.inventory.python;
   auto stack = describe_driver(request);
@@ -89,7 +99,8 @@ Reply inspect_stack(const Request& request) {
     env = std::move(runtime.env);
     stack.cudnn = runtime.cudnn;
     stack.repairs = std::move(runtime.repairs);
-    if (request.job.check != CheckLevel::off) check_packages(survey, env, stack, reply.findings);
+    reply.audit = request.job.command == Mode::run && request.job.check == CheckLevel::quick;
+    if (request.job.check != CheckLevel::off && !reply.audit) check_packages(survey, env, stack, reply.findings);
   }
   describe_nccl(python, env, stack);
   reply.facts = stack;

@@ -25,7 +25,14 @@ Reply prepare(const Request& request, const Exchange& /*exchange*/) {
 
 Reply inspect(const Request& request, const Exchange& /*exchange*/) { return inspect_stack(request); }
 
+Reply audit(const Request& request, const Exchange& /*exchange*/) { return audit_stack(request); }
+
 Reply measure(const Request& request, const Exchange& /*exchange*/) { return exercise_stack(request); }
+
+std::string summarise_packages(const Stack& stack) {
+  const auto packages = collect(stack.extensions, [](const auto& entry) { return entry.first; });
+  return packages.empty() ? "" : "checked " + abbreviate(packages, 6);
+}
 
 std::string summarise(const Stack& stack, const Request& request) {
   Strings parts;
@@ -36,19 +43,20 @@ std::string summarise(const Stack& stack, const Request& request) {
   }
   if (parts.empty() && request.job.command != Mode::doctor) return "";
   if (!stack.cudnn.empty()) parts.push_back("cuDNN " + stack.cudnn);
-  const auto packages = collect(stack.extensions, [](const auto& entry) { return entry.first; });
-  if (!packages.empty()) parts.push_back("checked " + abbreviate(packages, 6));
+  if (!stack.extensions.empty()) parts.push_back(summarise_packages(stack));
   return join(parts, "; ");
 }
 
 Reply decide(const Request& request) {
   if (request.phase == Phase::verify) return decide_exercise(request);
-  const auto stack = stack_of(request.nodes.front());
   Reply reply;
-  if (request.job.check != CheckLevel::off) reply.findings = compare_stacks(request.nodes);
-  if (!stack) return reply;
+  if (request.phase == Phase::choose && request.job.check != CheckLevel::off)
+    reply.findings = compare_stacks(request.nodes);
+  append(reply.findings, compare_extensions(request.nodes));
+  const auto* stack = find_stack(request.nodes.front());
+  if (stack == nullptr) return reply;
   reply.details = *stack;
-  reply.summary = summarise(*stack, request);
+  reply.summary = request.phase == Phase::choose ? summarise(*stack, request) : summarise_packages(*stack);
   return reply;
 }
 
@@ -70,13 +78,13 @@ void handle_async_errors(const Request& request, Reply& reply) {
 
 Reply configure(const Request& request) {
   Reply reply;
-  reply.changes = stack_of(request.node).value_or(Stack()).repairs;
+  reply.changes = stack_of(request.node).repairs;
   handle_async_errors(request, reply);
   return reply;
 }
 
 Reply diagnose(const Request& request) {
-  const auto finding = explain_symptom(request.failure.value("output", ""), stack_of(request.node).value_or(Stack()));
+  const auto finding = explain_symptom(request.failure.value("output", ""), stack_of(request.node));
   return about_the_failure(request, finding);
 }
 
@@ -90,6 +98,7 @@ BuiltinPlugin plugin() {
   return {"cuda_compat",
           {{.hook = Hook::prepare, .in_probe = prepare},
            {.hook = Hook::inspect, .in_probe = inspect},
+           {.hook = Hook::audit, .in_probe = audit},
            {.hook = Hook::decide, .pure = decide},
            {.hook = Hook::measure, .in_probe = measure},
            {.hook = Hook::configure, .pure = configure},

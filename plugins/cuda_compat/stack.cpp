@@ -4,8 +4,18 @@
 
 namespace gpulaunch::cuda_compat {
 
-std::optional<Stack> stack_of(const NodeInfo& node) {
-  return node.facts.contains("cuda_compat") ? node.facts.at("cuda_compat").get<std::optional<Stack>>() : std::nullopt;
+const Stack* find_stack(const NodeInfo& node) { return node.facts.read<Stack>("cuda_compat"); }
+
+const Stack& stack_of(const NodeInfo& node) {
+  static const Stack unknown{.why_no_nccl = "without cuda_compat, the job's NCCL is unknown"};
+  const auto* stack = find_stack(node);
+  return stack != nullptr ? *stack : unknown;
+}
+
+Environment repaired_environment(const Request& request) {
+  Variables repaired(request.env);
+  for (const auto& change : stack_of(request.node).repairs) repaired.apply("cuda_compat", change, request.inventory);
+  return repaired.env();
 }
 
 Stack find_framework(const PythonEnvironment& python) {

@@ -31,8 +31,11 @@ struct Stack {
 GPULAUNCH_JSON(Stack, framework, cuda, needs_cuda, has_gpu, libcuda, driver, driver_cuda, nccl, why_no_nccl,
                nccl_version, cudnn, is_read, is_checked, torch, torch_abi, jax, extensions, modules, repairs)
 
-// Nothing where the plugin did not run, or broke.
-std::optional<Stack> stack_of(const NodeInfo& node);
+// Null, or an empty one, where the plugin did not run or broke.
+const Stack* find_stack(const NodeInfo& node);
+const Stack& stack_of(const NodeInfo& node);
+// The request's, once the stack's repairs are made.
+Environment repaired_environment(const Request& request);
 // With only `framework` and `cuda` filled in. For probes alone.
 Stack find_framework(const PythonEnvironment& python);
 

@@ -64,7 +64,7 @@ CollectiveReport gather(const Request& request, const TaskGroup& group) {
   for (std::size_t i = 0; i < group.nodes.size(); ++i) {
     const auto& node = request.nodes[group.nodes[i]];
     const auto& answer = group.results[i];
-    const auto facts = facts_of(node);
+    const auto& facts = facts_of(node);
     if (answer.outcome != Outcome::ok) {
       const auto status = answer.outcome == Outcome::timed_out ? RankStatus::timed_out : RankStatus::abandoned;
       report.ranks.push_back({&node,
@@ -231,7 +231,7 @@ Findings obstacles_to_collective(const std::vector<NodeInfo>& nodes) {
   Findings obstacles;
   std::set<std::pair<std::string, std::string>> taken;
   for (const auto& node : nodes) {
-    const auto facts = facts_of(node);
+    const auto& facts = facts_of(node);
     auto why = facts.why_no_collective;
     for (const auto& gpu : facts.gpus) {
       if (!taken.emplace(facts.nccl_host, gpu).second)
@@ -260,7 +260,7 @@ PluginRound collective_round(const Request& request, const Groups& groups, Scope
     std::vector<CollectiveTask> tasks;
     common.rank = 0;
     for (const int node : nodes) {
-      const auto facts = facts_of(request.nodes[node]);
+      const auto& facts = facts_of(request.nodes[node]);
       auto& task = tasks.emplace_back(CollectiveTask{static_cast<int>(facts.gpus.size()), common});
       task.first.nccl = facts.nccl;
       task.first.local = local[node];
@@ -297,7 +297,7 @@ Trial read_collective(const Request& request, const TaskGroup& group, double tim
   if (!task.nccl.empty()) summarise(request, report, task, trial);
   if (const auto gpus = summarise_gpus(report.ranks); !gpus.empty())
     trial.summary += (trial.summary.empty() ? "" : "; ") + gpus;
-  trial.details["gpus"] = gpu_details(report.ranks);
+  trial.details["gpus"] = gpu_details(request, report.ranks);
   return trial;
 }
 

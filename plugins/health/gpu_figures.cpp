@@ -1,5 +1,7 @@
 #include "plugins/health/gpu_figures.hpp"
 
+#include <unordered_map>
+
 #include "launcher/base/ranges.hpp"
 
 namespace gpulaunch::health {
@@ -22,25 +24,30 @@ constexpr auto compared_figures = std::to_array<Figure>({
     {&LocalResult::upload_rate, "bandwidth from the host", "GB/s", "least_host_gigabytes_per_second"},
 });
 
-void compare_with_peers(const Request& request, const std::vector<RankReport>& ranks, const Figure& figure,
-                        Findings& findings) {
-  std::map<std::string, int> users;
+// Ranks that share a GPU slow each other.
+std::vector<const RankReport*> alone_on_their_gpus(const std::vector<RankReport>& ranks) {
+  std::unordered_map<std::string_view, int> users;
   for (const auto& rank : ranks) ++users[rank.gpu];
-  // Ranks that share a GPU slow each other.
-  const auto value_of = [&](const RankReport& rank) {
-    return users[rank.gpu] == 1 ? rank.result.local.*figure.value : 0;
-  };
+  auto alone = collect(ranks, [](const RankReport& rank) { return &rank; });
+  std::erase_if(alone, [&](const RankReport* rank) { return users[rank->gpu] > 1; });
+  return alone;
+}
+
+void compare_with_peers(const Request& request, const std::vector<const RankReport*>& ranks, const Figure& figure,
+                        Findings& findings) {
   std::map<std::string, std::vector<double>> by_model;
-  for (const auto& rank : ranks) {
-    if (value_of(rank) > 0) by_model[rank.model].push_back(value_of(rank));
+  for (const auto* rank : ranks) {
+    if (const double value = rank->result.local.*figure.value; value > 0) by_model[rank->model].push_back(value);
   }
   std::map<std::string, double> usual;
   for (const auto& [model, values] : by_model) usual[model] = values.size() >= 3 ? median(values) : 0;
-  for (const auto& rank : ranks) {
-    const double value = value_of(rank);
+  for (const auto* each : ranks) {
+    const auto& rank = *each;
+    const double value = rank.result.local.*figure.value;
+    if (value == 0) continue;
     const auto what = text("the {} of {}", figure.name, rank.label());
     hold_to_floor(request, figure.floor, value, what, rank.node->host, findings);
-    if (value == 0 || value >= request.settings.at("gpu_straggler_ratio").get<double>() * usual[rank.model]) continue;
+    if (value >= request.settings.at("gpu_straggler_ratio").get<double>() * usual[rank.model]) continue;
     findings.push_back({"health.gpu_slow", Severity::warning,
                         text("{} is {:.4g} {}, and its peers' is {:.4g}", what, value, figure.unit, usual[rank.model]),
                         "every step will wait for it. Check its clocks, cooling and other users with nvidia-smi",
@@ -68,7 +75,8 @@ Findings judge_gpus(const Request& request, const std::vector<RankReport>& ranks
                         "the check of values: our kernels do not load here; " + rank.result.unchecked,
                         "they need sm_70 and driver R525, or later", host});
   }
-  for (const auto& figure : compared_figures) compare_with_peers(request, ranks, figure, findings);
+  const auto alone = alone_on_their_gpus(ranks);
+  for (const auto& figure : compared_figures) compare_with_peers(request, alone, figure, findings);
   return findings;
 }
 
@@ -88,9 +96,11 @@ std::string summarise_gpus(const std::vector<RankReport>& ranks) {
   return summary;
 }
 
-Json gpu_details(const std::vector<RankReport>& ranks) {
+Json gpu_details(const Request& request, const std::vector<RankReport>& ranks) {
+  // Every node is sent these.
+  const std::size_t most = request.job.command == Mode::doctor ? 64 : 8;
   auto details = Json::array();
-  for (std::size_t place = 0; place < std::min<std::size_t>(ranks.size(), 64); ++place) {
+  for (std::size_t place = 0; place < std::min(ranks.size(), most); ++place) {
     const auto& local = ranks[place].result.local;
     details.push_back({{"node", ranks[place].node->host},
                        {"gpu", ranks[place].gpu},

@@ -20,6 +20,6 @@ Findings judge_gpus(const Request& request, const std::vector<RankReport>& ranks
 // Empty when no GPU was tested.
 std::string summarise_gpus(const std::vector<RankReport>& ranks);
 // The first 64.
-Json gpu_details(const std::vector<RankReport>& ranks);
+Json gpu_details(const Request& request, const std::vector<RankReport>& ranks);
 
 }  // namespace gpulaunch::health

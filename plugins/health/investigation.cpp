@@ -1,7 +1,6 @@
 #include "plugins/health/investigation.hpp"
 
 #include <numeric>
-#include <span>
 
 #include "launcher/base/ranges.hpp"
 #include "plugins/health/trials.hpp"
@@ -9,8 +8,6 @@
 
 namespace gpulaunch::health {
 namespace {
-
-using Rounds = std::span<const PluginRound>;
 
 bool is_on_gpus(const PluginRound& round) { return round.groups.front().tasks.front().contains("gpus"); }
 

@@ -36,7 +36,7 @@ Findings check_passively(const Request& request, bool needs_cuda, double xids_si
 }
 
 Reply diagnose(const Request& request, const Exchange& /*exchange*/) {
-  const auto facts = facts_of(request.node);
+  const auto& facts = facts_of(request.node);
   Reply reply;
   reply.findings = check_passively(request, facts.needs_cuda, facts.inspected_at);
   // The driver may still be freeing the workers' own.
@@ -46,8 +46,7 @@ Reply diagnose(const Request& request, const Exchange& /*exchange*/) {
 
 Reply inspect(const Request& request, const Exchange& /*exchange*/) {
   const auto gpus = workers_gpus(request);
-  const auto stack = cuda_compat::stack_of(request.node)
-                         .value_or(cuda_compat::Stack{.why_no_nccl = "without cuda_compat, the job's NCCL is unknown"});
+  const auto& stack = cuda_compat::stack_of(request.node);
   const auto host_id = user_setting("NCCL_HOSTID", request.env, request.inventory);
   HealthFacts facts{.gpus = collect(gpus, &Gpu::uuid),
                     .models = collect(gpus, &Gpu::name),

@@ -4,10 +4,10 @@
 
 namespace gpulaunch::health {
 
-HealthFacts facts_of(const NodeInfo& node) {
-  const bool known = node.facts.contains("health") && !node.facts.at("health").is_null();
-  return known ? node.facts.at("health").get<HealthFacts>()
-               : HealthFacts{.why_no_collective = "this node's GPUs could not be read"};
+const HealthFacts& facts_of(const NodeInfo& node) {
+  static const HealthFacts unknown{.why_no_collective = "this node's GPUs could not be read"};
+  const auto* facts = node.facts.read<HealthFacts>("health");
+  return facts != nullptr ? *facts : unknown;
 }
 
 Groups hosts_of(const std::vector<NodeInfo>& nodes) {

@@ -22,7 +22,7 @@ struct HealthFacts {
 GPULAUNCH_JSON(HealthFacts, gpus, models, nccl, nccl_host, needs_cuda, why_no_collective, inspected_at)
 
 // For a node where the plugin broke, says that it has no GPU to test.
-HealthFacts facts_of(const NodeInfo& node);
+const HealthFacts& facts_of(const NodeInfo& node);
 
 using Group = std::vector<int>;
 using Groups = std::vector<Group>;

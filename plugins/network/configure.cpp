@@ -48,8 +48,8 @@ void set_transport(const TransportPlan& transport, Reply& reply) {
 }  // namespace
 
 Reply configure(const Request& request) {
-  const auto facts = facts_of(request.node);
-  if (request.plan.is_null() || !facts) return {};
+  const auto* facts = facts_of(request.node);
+  if (request.plan.is_null() || facts == nullptr) return {};
   const auto plan = request.plan.get<NetworkPlan>();
   auto [interfaces, ports] = request.node_plan.get<NodePlan>();
   const auto& nics = request.inventory.nics;

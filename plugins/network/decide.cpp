@@ -21,9 +21,9 @@ Layout lay_out(const std::vector<NodeInfo>& nodes, std::string (*key_of)(const N
   Layout layout;
   std::map<std::string, std::size_t> by_key;
   for (int node = 0; node < std::ssize(nodes); ++node) {
-    auto facts = facts_of(nodes[node]).value_or(NetworkFacts());
+    const auto& facts = *facts_of(nodes[node]);
     const auto [entry, is_new] = by_key.emplace(key_of(facts), layout.hosts.size());
-    if (is_new) layout.hosts.push_back({nodes[node].host, node, nodes[node].address, std::move(facts)});
+    if (is_new) layout.hosts.push_back({nodes[node].host, node, nodes[node].address, facts});
     layout.host_of_node.push_back(entry->second);
   }
   return layout;
@@ -45,7 +45,7 @@ PluginRound ring_round(const std::vector<Host>& hosts, const std::vector<Candida
 }
 
 // Each link as it did in its best round: a busy machine can spoil a measurement, but never improve one.
-std::vector<Trial> read_trials(const std::vector<Candidate>& candidates, const std::vector<PluginRound>& rounds) {
+std::vector<Trial> read_trials(const std::vector<Candidate>& candidates, Rounds rounds) {
   auto trials = collect(candidates, [](const Candidate& candidate) { return Trial{candidate}; });
   for (const auto& round : rounds) {
     const auto& results = round.groups.front().results;
@@ -101,11 +101,11 @@ class Decision {
   explicit Decision(const Request& request)
       : request_(request),
         stacks_(lay_out(request.nodes, network_stack)),
-        fabrics_(lay_out(request.nodes, stack_and_fabric)),
+        fabrics_(stacks_.hosts.size() == request.nodes.size() ? stacks_ : lay_out(request.nodes, stack_and_fabric)),
         can_measure_(request.job.command != Mode::env),
-        on_one_machine_(can_measure_ && stacks_.hosts.size() == 1) {
-    for (const auto& round : request.rounds) (is_verbs_round(round) ? verbs_rounds_ : tcp_rounds_).push_back(round);
-  }
+        on_one_machine_(can_measure_ && stacks_.hosts.size() == 1),
+        tcp_rounds_(request.rounds.begin(), std::ranges::find_if(request.rounds, is_verbs_round)),
+        verbs_rounds_(Rounds(request.rounds).subspan(tcp_rounds_.size())) {}
 
   Reply choose_networks() {
     const double patience = request_.settings.at("connect_timeout").get<double>();
@@ -159,9 +159,8 @@ class Decision {
   }
 
   Reply verdict() {
-    const bool needs_nccl = std::ranges::any_of(request_.nodes, [](const NodeInfo& node) {
-      return cuda_compat::stack_of(node).value_or(cuda_compat::Stack()).needs_cuda;
-    });
+    const bool needs_nccl = std::ranges::any_of(
+        request_.nodes, [](const NodeInfo& node) { return cuda_compat::stack_of(node).needs_cuda; });
     const auto transport = choose_transport({fabrics_.hosts, request_.job, needs_nccl, verbs_rounds_});
     const bool on_rdma = transport.plan.carrier == Carrier::verbs || transport.plan.carrier == Carrier::vendor;
     Choice choice;
@@ -212,8 +211,8 @@ class Decision {
   Layout fabrics_;
   bool can_measure_;
   bool on_one_machine_;
-  std::vector<PluginRound> tcp_rounds_;
-  std::vector<PluginRound> verbs_rounds_;
+  Rounds tcp_rounds_;
+  Rounds verbs_rounds_;
   std::vector<Trial> trials_;
   Findings findings_;
 };
@@ -221,9 +220,7 @@ class Decision {
 }  // namespace
 
 Reply decide(const Request& request) {
-  if (!std::ranges::all_of(request.nodes, [](const NodeInfo& node) {
-        return node.facts.contains("network") && !node.facts.at("network").is_null();
-      })) {
+  if (!std::ranges::all_of(request.nodes, facts_of)) {
     if (!request.job.require_rdma || request.phase != Phase::choose) return {};
     return {.findings = {{"network.rdma_inconclusive", Severity::error,
                           "--require-rdma was given, and a node's devices could not be read"}}};

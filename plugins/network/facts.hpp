@@ -73,14 +73,14 @@ struct NetworkFacts {
   Strings nccl_interfaces;         // what NCCL would use if we set nothing
   bool user_chose = false;         // by NCCL_SOCKET_IFNAME
   std::string interfaces_setting;  // that variable, cited
-  std::vector<RdmaPort> rdma_ports;
+
   Strings fabric_interfaces;  // of the ports that this node would choose alone
   Fabric fabric;
   Reservations reservations;
   bool has_ucx = false;
 };
-GPULAUNCH_JSON(NetworkFacts, network_id, nics, nccl_interfaces, user_chose, interfaces_setting, rdma_ports,
-               fabric_interfaces, fabric, reservations, has_ucx)
+GPULAUNCH_JSON(NetworkFacts, network_id, nics, nccl_interfaces, user_chose, interfaces_setting, fabric_interfaces,
+               fabric, reservations, has_ucx)
 
 // Nodes that the plugin treats as one.
 struct Host {

@@ -20,10 +20,8 @@ struct NodePlan {
 };
 GPULAUNCH_JSON(NodePlan, interfaces, ports)
 
-// Nothing where the plugin broke in inspect.
-inline std::optional<NetworkFacts> facts_of(const NodeInfo& node) {
-  return node.facts.contains("network") ? node.facts.at("network").get<std::optional<NetworkFacts>>() : std::nullopt;
-}
+// Null where the plugin broke in inspect.
+inline const NetworkFacts* facts_of(const NodeInfo& node) { return node.facts.read<NetworkFacts>("network"); }
 
 Reply inspect(const Request& request, const Exchange& exchange);
 Reply decide(const Request& request);

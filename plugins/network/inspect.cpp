@@ -30,10 +30,7 @@ VerbsSurvey ask_verbs(const Request& request) {
 
 void find_nccl_parts(const Request& request, const GivenVariables& given, Fabric& fabric) {
   if (request.inventory.rdma_ports.empty() && !given.contains("NCCL_NET")) return;
-  Variables repaired(request.env);
-  for (const auto& change : cuda_compat::stack_of(request.node).value_or(cuda_compat::Stack()).repairs)
-    repaired.apply("cuda_compat", change, request.inventory);
-  const auto env = with_library_path(repaired.env(), fabric.platform);
+  const auto env = with_library_path(cuda_compat::repaired_environment(request), fabric.platform);
   const auto nccl = libraries::find_nccl(request.inventory.python, env);
   fabric.net_plugin = std::ranges::any_of(net_plugin_names(given), [&](const std::string& name) {
     return contains(name, "/") ? path_exists(name) : !libraries::find_library(name, env, nccl.path).empty();
@@ -59,7 +56,7 @@ Reply inspect(const Request& request, const Exchange& /*exchange*/) {
   const auto& inventory = request.inventory;
   NetworkFacts facts;
   facts.network_id = inventory.network_id;
-  facts.rdma_ports = inventory.rdma_ports;
+
   // A Kubernetes host has hundreds of veths with only a link-local address. The leader need not hear of them.
   std::ranges::copy_if(inventory.nics, std::back_inserter(facts.nics), [](const Nic& nic) {
     return !nic.loopback &&

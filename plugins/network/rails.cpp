@@ -242,7 +242,7 @@ std::string Rails::read_link(std::size_t host, const EndpointPairs& pairs, const
   return failure;
 }
 
-RailTrials Rails::read(const std::vector<PluginRound>& rounds) const {
+RailTrials Rails::read(Rounds rounds) const {
   RailTrials trials;
   trials.working.resize(hosts_.size());
   Strings first_failure(hosts_.size());

@@ -48,7 +48,7 @@ class Rails {
   [[nodiscard]] PluginRound likely_round(double seconds) const;
   // Every port and address with every one of the next host.
   [[nodiscard]] PluginRound thorough_round(double seconds) const;
-  [[nodiscard]] RailTrials read(const std::vector<PluginRound>& rounds) const;
+  [[nodiscard]] RailTrials read(Rounds rounds) const;
   [[nodiscard]] bool ever_worked(const RailTrials& trials, std::size_t host, const RdmaPort& port) const;
 
  private:

@@ -47,7 +47,7 @@ struct TransportQuestion {
   const std::vector<Host>& hosts;
   const JobInfo& job;
   bool needs_nccl = false;
-  const std::vector<PluginRound>& rounds;  // of verbs transfers; none when nothing can be measured
+  Rounds rounds;  // of verbs transfers; none when nothing can be measured
 };
 
 // Whether the job would use verbs ports, if they work.

@@ -32,7 +32,7 @@ struct VerbsEndpoint {
   int port = 1;
   int gid_index = 0;
 };
-GPULAUNCH_JSON(VerbsEndpoint, device, port, gid_index)
+GPULAUNCH_SPARSE_JSON(VerbsEndpoint, device, port, gid_index)
 
 // The places of a sender's endpoint and of a receiver's, each in its own host's list.
 using EndpointPairs = std::vector<std::pair<int, int>>;

@@ -7,11 +7,19 @@ import pytest
 
 from jobs import WORKER
 
-ONE_RANK_SLEEPS = """
+# On busy cores the start could outlast any timeout, so something prints meanwhile.
+START = """
+    import subprocess
+    ticker = subprocess.Popen("while sleep 1; do echo >&2; done", shell=True)
     import torch, torch.distributed as dist
     on_gpu = torch.cuda.is_available()
     dist.init_process_group("nccl" if on_gpu else "gloo")
     total = torch.ones(1, device="cuda" if on_gpu else "cpu")
+    dist.barrier()
+    ticker.kill()
+"""
+
+ONE_RANK_SLEEPS = """
     for step in range(4):
         if (rank, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 2, "0"):
             time.sleep(999)
@@ -22,12 +30,11 @@ ONE_RANK_SLEEPS = """
 """
 
 
-def check_that_the_sleeper_is_named_and_the_job_restarts(box, *flags):
-    flags = ["--nodes=3", "--hang-timeout=15", "--max-restarts=1", "--log-dir=logs", *flags]
-    job = box.run(*flags, box.script(ONE_RANK_SLEEPS))
+def check_that_the_sleeper_is_named_and_the_job_restarts(box):
+    job = box.run("--nodes=3", "--hang-timeout=15", "--max-restarts=1", "--log-dir=logs", box.script(START + ONE_RANK_SLEEPS))
     assert "the job hung: no worker made progress for 15 s. The odd one out is rank 1, on" in job.err
     sleeper, others = job.err.split("| rank 1")[1].split("| ranks 0, 2")
-    assert 'worker.py", line 17 in <module>\ngpulaunch:   |     time.sleep(999)' in sleeper
+    assert 'worker.py", line 22 in <module>\ngpulaunch:   |     time.sleep(999)' in sleeper
     assert "all_reduce number" in others
     assert job.out == "finished 81.0\n" * 3
     assert len(list(box.directory.glob("logs/*/attempt_0/0/flight_recorder_*"))) == 3
@@ -35,7 +42,7 @@ def check_that_the_sleeper_is_named_and_the_job_restarts(box, *flags):
 
 
 def test_the_rank_that_sleeps_is_named_with_its_line_and_the_job_restarts(box):
-    check_that_the_sleeper_is_named_and_the_job_restarts(box, "--preload=torch")
+    check_that_the_sleeper_is_named_and_the_job_restarts(box)
 
 
 @pytest.mark.gpu
@@ -60,14 +67,14 @@ def test_a_worker_that_holds_the_gil_still_gives_its_stack_and_the_users_sitecus
 
 @pytest.mark.parametrize("progress", ["print(rank) if rank == 0 else None", "dist.barrier()"])
 def test_output_of_any_rank_or_a_collective_is_progress(box, progress):
-    script = box.script(f"""
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
-        for _ in range(10):
-            {progress}
-            time.sleep(1)
-    """)
-    box.run("--nodes=2", "--hang-timeout=5", "--preload=torch", script)
+    script = box.script(f"{START}\n    for _ in range(12): {progress}; time.sleep(1)\n    os._exit(0)")
+    box.run("--nodes=2", "--hang-timeout=5", script)
+
+
+def test_a_preloaded_worker_gives_its_stack_without_our_frames(box):
+    job = box.run("--hang-timeout=3", "--preload=json", box.script("time.sleep(999)"), status=75)
+    assert "time.sleep(999)" in job.err
+    assert job.err.count("File ") == 1
 
 
 def test_without_the_flag_nothing_is_put_in_the_workers(box):

@@ -104,6 +104,26 @@ def test_hooks_run_in_order_and_plans_reach_their_nodes(box):
     assert (box.directory / "calls").read_text().splitlines() == expected.split(",")
 
 
+def test_an_audit_runs_beside_the_other_checks_and_can_still_stop_the_launch(box):
+    body = """
+        import time
+        if hook == "inspect":
+            reply = {"facts": "early", "audit": True}
+        elif hook == "audit":
+            while not os.path.exists("verify"):
+                time.sleep(0.01)
+            reply["facts"] = "late"
+        elif request["phase"] == "audit":
+            seen = [node["facts"]["mine"] for node in request["nodes"]]
+            reply["findings"] = [{"id": "bad", "severity": "error", "message": f"saw {seen}"}]
+        else:
+            open(request["phase"], "w")
+    """
+    configure(box, plugin(box, ["inspect", "audit", "decide"], body))
+    assert "saw ['late', 'late']" in box.run("--nodes=2", *TRUE, status=69).err
+    box.run("--check=off", *TRUE)
+
+
 MISDEEDS = {
     "hangs": ("import time; time.sleep(999)", "timeout", "gave no answer within 3 s"),
     "ignores SIGTERM": (

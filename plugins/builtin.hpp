@@ -1,0 +1,13 @@
+#pragma once
+
+#include "plugins/cuda_compat/plugin.hpp"
+#include "plugins/health/plugin.hpp"
+#include "plugins/network/plugin.hpp"
+
+namespace gpulaunch {
+
+inline std::vector<BuiltinPlugin> builtin_plugins() {
+  return {cuda_compat::plugin(), network::plugin(), health::plugin()};
+}
+
+}  // namespace gpulaunch
