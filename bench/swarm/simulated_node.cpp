@@ -110,10 +110,10 @@ NodeReport SimulatedNode::report() const {
 }
 
 // Only its size matters: the ports of a listener, eight queue pairs, a UCX address or NCCL's id.
-Json SimulatedNode::offer(const Order& order) const {
-  const bool is_large = order.task.contains("verbs") || order.task.contains("ucx");
-  const bool is_nccl = order.task.contains("gpus");
-  return std::string(is_large ? 1500 : is_nccl && number_ == 0 ? 256 : 64, 'a');
+std::string SimulatedNode::offer(const Order& order) const {
+  std::size_t size = order.task.contains("gpus") && number_ == 0 ? 256 : 64;
+  if (order.task.contains("verbs") || order.task.contains("ucx")) size = 1500;
+  return '"' + std::string(size, 'a') + '"';
 }
 
 StepReport SimulatedNode::answer(const Order& order) const {

@@ -12,7 +12,7 @@ class SimulatedNode {
   [[nodiscard]] std::string host() const { return text("gpu{}.cluster.example", number_); }
   [[nodiscard]] NodeReport report() const;
   // For a round with an exchange.
-  [[nodiscard]] Json offer(const Order& order) const;
+  [[nodiscard]] std::string offer(const Order& order) const;
   [[nodiscard]] StepReport answer(const Order& order) const;
 
   static constexpr int gpus = 8;

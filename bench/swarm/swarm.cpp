@@ -67,16 +67,30 @@ class SimulatedAgent {
     channel_->close();
   }
 
-  void send(const message::ToServer& outgoing) { channel_->send_frame(wire::encode(outgoing)); }
-
- private:
-  void begin(const message::Task& task) {
-    round_ = task.round;
-    order_ = parse_json(task.payload).get<Order>();
-    order_.exchange ? send(message::Offer{round_, dump_json(node_.offer(order_))}) : answer();
+  void send(message::ToServer outgoing) {
+    membership_.note_speech();
+    channel_->send_frame(wire::encode(std::move(outgoing)));
   }
 
-  void answer() { send(message::Result{round_, false, dump_json(node_.answer(std::exchange(order_, {})))}); }
+ private:
+  struct Response {
+    std::string task;
+    std::string offer;
+    std::string result;
+  };
+
+  void begin(const message::Task& task) {
+    // Thousands of nodes share this core, and equal tasks have equal answers.
+    static Response last;
+    if (last.task != task.payload) {
+      const auto order = parse_json(task.payload).get<Order>();
+      last = {task.payload, order.exchange ? node_.offer(order) : "", dump_json(node_.answer(order))};
+    }
+    result_ = {task.round, false, last.result};
+    last.offer.empty() ? answer() : send(message::Offer{task.round, last.offer});
+  }
+
+  void answer() { send(std::move(result_)); }
 
   void act(const Duties& duties) {
     bool was_started = false;
@@ -107,8 +121,7 @@ class SimulatedAgent {
   std::shared_ptr<Channel> channel_;
   Alarm tick_;
   Instant tick_at_ = never;
-  int round_ = 0;
-  Order order_;
+  message::Result result_;
   bool has_finished_ = false;
 };
 

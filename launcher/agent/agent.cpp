@@ -38,7 +38,8 @@ class Agent {
         link_(loop, placement_, terms_of(settings_, placement_, node_.info().host), settings_.rendezvous,
               std::move(setup_.listener)),
         membership_(host_name(), settings_.rendezvous.join_seconds, Clock::now()),
-        checks_(loop, node_, settings_, placement_, link_, [this](const auto& outgoing) { send(outgoing); }),
+        checks_(loop, node_, settings_, placement_, link_,
+                [this](message::ToServer outgoing) { send(std::move(outgoing)); }),
         announcer_(loop, outputs_, settings_, node_, setup_.env, placement_.one_command),
         preloader_(loop, reaper_, settings_.workers),
         logs_(std::make_shared<LogTree>(settings_.output, setup_.env)),
@@ -122,8 +123,9 @@ class Agent {
     act(duties);
   }
 
-  void send(const message::ToServer& outgoing) {
-    if (channel_) channel_->send_frame(wire::encode(outgoing));
+  void send(message::ToServer outgoing) {
+    membership_.note_speech();
+    if (channel_) channel_->send_frame(wire::encode(std::move(outgoing)));
   }
 
   // Messages, beyond what the membership makes of them

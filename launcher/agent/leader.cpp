@@ -251,7 +251,10 @@ Async<> Leader::configure() {
   order.step = Step::configure;
   auto groups = everyone(order);
   for (std::size_t node = 0; node < nodes_.size(); ++node) {
-    for (const auto& [plugin, choice] : choices_) groups.front().orders[node].plans[plugin] = plans_for(node, choice);
+    for (const auto& [plugin, choice] : choices_) {
+      if (!choice.plan.is_null() || !choice.node_plans.empty())
+        groups.front().orders[node].plans[plugin] = plans_for(node, choice);
+    }
   }
   co_await run_round(std::move(groups), longest_decision_seconds(node_));
 }

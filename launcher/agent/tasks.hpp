@@ -11,7 +11,7 @@ namespace gpulaunch {
 // Carries out what the leader asks of this node in a round, one task at a time.
 class Tasks {
  public:
-  using Send = std::function<void(const message::ToServer&)>;
+  using Send = std::function<void(message::ToServer)>;
   Tasks(Loop& loop, Node& node, Send send, const ServerLink& link, bool loopback_only,
         std::vector<Subnet> store_clients);
 

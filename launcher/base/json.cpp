@@ -1,11 +1,14 @@
 #include "launcher/base/json.hpp"
 
+#include <algorithm>
+
 namespace gpulaunch {
 namespace {
 
 constexpr int max_json_depth = 100;
 
 bool nests_too_deep(std::string_view source) {
+  if (std::ranges::count(source, '{') + std::ranges::count(source, '[') <= max_json_depth) return false;
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < source.size(); ++i) {

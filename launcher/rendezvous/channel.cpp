@@ -16,23 +16,28 @@ Channel::Channel(Loop& loop, Tcp::socket socket)
     : loop_(loop), socket_(std::move(socket)), alarm_(loop), changed_(loop), frame_limit_(wire::max_opening_frame) {
   ErrorCode ignored;
   socket_.set_option(Tcp::no_delay(true), ignored);
+  socket_.non_blocking(true, ignored);
   local_address_ = address_text(socket_.local_endpoint(ignored));
   peer_address_ = address_text(socket_.remote_endpoint(ignored));
 }
 
+void Channel::note_write(const ErrorCode& error) {
+  write_failed_ = write_failed_ || (error && error != asio::error::broken_pipe && error != asio::error::would_block);
+}
+
 void Channel::send(std::string_view bytes) {
   if (!socket_.is_open()) return;
+  // Nearly every message fits the socket's buffer, which saves a trip through the event loop.
+  ErrorCode error;
+  if (idle_) bytes.remove_prefix(socket_.write_some(asio::buffer(bytes), error));
+  note_write(error);
   queued_ += bytes;
-  if (std::exchange(idle_, false)) start(loop_, write_queued(shared_from_this()));
+  if (!queued_.empty() && std::exchange(idle_, false)) start(loop_, write_queued(shared_from_this()));
 }
 
 void Channel::send_frame(std::string_view body) {
-  send(wire::header(body.size() + (seal_ ? Seal::overhead : 0)));
-  if (seal_) {
-    send(seal_->close(body));
-  } else {
-    send(body);
-  }
+  auto frame = wire::header(body.size() + (seal_ ? Seal::overhead : 0));
+  send(seal_ ? frame.append(seal_->close(body)) : frame.append(body));
 }
 
 Async<> Channel::write_queued(std::shared_ptr<Channel> self) {
@@ -41,37 +46,51 @@ Async<> Channel::write_queued(std::shared_ptr<Channel> self) {
     const auto batch = std::exchange(self->queued_, {});
     co_await asio::async_write(self->socket_, asio::buffer(batch), into(error));
   }
-  self->write_failed_ = self->write_failed_ || (error && error != asio::error::broken_pipe);
+  self->note_write(error);
   self->queued_.clear();
   self->idle_ = true;
   self->changed_.notify();
 }
 
+// Room is made as bytes arrive, so that a false length costs no memory.
+Async<bool> Channel::read_more(std::size_t wanted) {
+  const auto have = unread_.size();
+  unread_.resize(have + std::clamp<std::size_t>(wanted - have, 1U << 10U, 256U << 10U));
+  ErrorCode error;
+  const auto got = co_await socket_.async_read_some(asio::buffer(unread_) + have, into(error));
+  unread_.resize(have + got);
+  // A write may have taken the error of a reset, which leaves a read only an end.
+  saw_end_ = error == asio::error::eof && !write_failed_;
+  co_return !error;
+}
+
+std::string Channel::take(std::size_t size) {
+  auto bytes = std::exchange(unread_, unread_.substr(size));
+  bytes.resize(size);
+  return bytes;
+}
+
 Async<std::optional<std::string>> Channel::read_exactly(std::size_t size) {
-  // Grows as bytes arrive, so that a false length costs no memory.
-  constexpr std::size_t step = 256U << 10U;
-  std::string bytes;
-  while (bytes.size() < size) {
-    const auto have = bytes.size();
-    bytes.resize(std::min(size, have + step));
-    ErrorCode error;
-    co_await asio::async_read(socket_, asio::buffer(bytes) + have, into(error));
-    // A write may have taken the error of a reset, which leaves a read only an end.
-    saw_end_ = error == asio::error::eof && !write_failed_;
-    if (error) co_return std::nullopt;
+  for (bool is_open = socket_.is_open(); is_open; is_open = co_await read_more(size)) {
+    if (unread_.size() >= size) co_return take(size);
   }
-  co_return bytes;
+  co_return std::nullopt;
 }
 
 Async<std::optional<std::string>> Channel::read_frame() {
-  const auto header = co_await read_exactly(wire::header_size);
-  if (!header || wire::read_length(*header) > frame_limit_) co_return std::nullopt;
-  auto body = co_await read_exactly(wire::read_length(*header));
-  if (body && seal_) {
-    body = seal_->open(*body);
-    saw_forgery_ = !body;
+  auto size = wire::header_size;
+  for (bool is_open = socket_.is_open(); is_open; is_open = co_await read_more(size)) {
+    if (unread_.size() < wire::header_size) continue;
+    if (wire::read_length(unread_) > frame_limit_) break;
+    size = wire::header_size + wire::read_length(unread_);
+    if (unread_.size() < size) continue;
+    auto body = take(size);
+    if (!seal_) co_return std::move(body.erase(0, wire::header_size));
+    auto opened = seal_->open(std::string_view(body).substr(wire::header_size));
+    saw_forgery_ = !opened;
+    co_return opened;
   }
-  co_return body;
+  co_return std::nullopt;
 }
 
 Async<> Channel::flush(Instant deadline) { co_await changed_.wait_for(idle_, deadline); }

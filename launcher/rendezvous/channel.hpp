@@ -40,6 +40,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   static Async<> write_queued(std::shared_ptr<Channel> self);
+  Async<bool> read_more(std::size_t wanted);
+  std::string take(std::size_t size);
+  void note_write(const ErrorCode& error);
 
   Loop& loop_;
   Tcp::socket socket_;
@@ -48,6 +51,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::string local_address_;
   std::string peer_address_;
   std::string queued_;
+  std::string unread_;
   bool idle_ = true;
   std::size_t frame_limit_;
   std::optional<Seal> seal_;

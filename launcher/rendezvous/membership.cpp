@@ -22,6 +22,7 @@ Membership::Membership(std::string host, double join_seconds, Instant now)
       real_now_(now),
       now_(now),
       heard_(now),
+      spoke_(now),
       dialled_(now),
       next_ping_(now),
       // A second later than a server with the same timeout, which can say more.
@@ -137,7 +138,9 @@ void Membership::keep_lease() {
 
 void Membership::keep_in_touch() {
   next_ping_ = now_ + timing_.heartbeat;
-  send(message::Ping{real_now_.time_since_epoch().count(), working_ ? vitals_ : message::Vitals()});
+  // During a large job's checks, heartbeats would be most of the server's work.
+  if (working_ || timing_.has_lease() || now_ - std::min(heard_, spoke_) >= 2 * timing_.heartbeat)
+    send(message::Ping{real_now_.time_since_epoch().count(), working_ ? vitals_ : message::Vitals()});
   if (!history_ || finished_ || silence() < timing_.silence) return;
   if (!std::exchange(named_silence_, true)) {
     duties_.emplace_back(duty::Say{
@@ -295,7 +298,9 @@ void Membership::finish(message::End ending, bool from_server) {
 }
 
 void Membership::send(message::ToServer outgoing) {
-  if (join_ && has_joined_) duties_.emplace_back(duty::Send{std::move(outgoing)});
+  if (!join_ || !has_joined_) return;
+  note_speech();
+  duties_.emplace_back(duty::Send{std::move(outgoing)});
 }
 
 }  // namespace gpulaunch

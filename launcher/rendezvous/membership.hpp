@@ -59,6 +59,8 @@ class Membership {
   Duties workers_gone(Instant now);
   Duties signal(int number, bool kill, Instant now);
   Duties tick(Instant now);
+  // The node has sent something of its own, which does for a heartbeat.
+  void note_speech() { spoke_ = now_; }
   void report(message::Vitals vitals) { vitals_ = std::move(vitals); }
 
   [[nodiscard]] Instant next_tick() const;
@@ -118,6 +120,7 @@ class Membership {
   Timing timing_;
   Lease lease_;
   Instant heard_;
+  Instant spoke_;
   Instant dialled_;
   Instant next_ping_;
   Instant join_deadline_;

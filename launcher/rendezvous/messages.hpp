@@ -1,4 +1,5 @@
-// What agents and the rendezvous server say to each other. Fields named `payload` pass through the server unread.
+// What agents and the rendezvous server say to each other. Fields named `payload` hold JSON, and pass through the
+// server unread.
 #pragma once
 
 #include <cstdint>

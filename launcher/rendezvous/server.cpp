@@ -140,12 +140,12 @@ Async<> Server::serve_member(std::shared_ptr<Channel> channel, message::Hello he
           hosted->job.disconnect(id, channel->was_closed_by_peer() ? Parting::closed : Parting::broken, Clock::now()));
 }
 
-void Server::perform(Hosted& hosted, const Actions& actions) {
+void Server::perform(Hosted& hosted, Actions actions) {
   const bool is_own = &hosted == own_.get();
   // Under --exec the entrypoint takes this port as soon as any node hears of the end.
   if (is_own && hosted.job.ended()) listeners_.clear();
-  for (const auto& step : actions) {
-    if (const auto* send = std::get_if<action::Send>(&step)) deliver(hosted, *send);
+  for (auto& step : actions) {
+    if (auto* send = std::get_if<action::Send>(&step)) deliver(hosted, std::move(*send));
     if (is_own && std::holds_alternative<action::CloseDoors>(step)) close_doors(hosted);
     if (is_own && std::holds_alternative<action::ResetStore>(step)) store_.reset();
     if (is_own && std::holds_alternative<action::ReleasePort>(step)) listeners_.clear();
@@ -173,7 +173,7 @@ void Server::retire(Hosted& hosted) {
                    });
 }
 
-void Server::deliver(Hosted& hosted, const action::Send& send) {
+void Server::deliver(Hosted& hosted, action::Send send) {
   const auto found = hosted.lines.find(send.to);
   if (found == hosted.lines.end()) return;
   auto& channel = *found->second.channel;
@@ -181,7 +181,7 @@ void Server::deliver(Hosted& hosted, const action::Send& send) {
   if (const auto* refusal = std::get_if<message::Refused>(&send.message)) {
     refuse(channel, refusal->reason);
   } else {
-    channel.send_frame(wire::encode(send.message));
+    channel.send_frame(wire::encode(std::move(send.message)));
   }
 }
 

@@ -46,8 +46,8 @@ class Server {
   Async<> serve_agent(std::shared_ptr<Channel> channel, Instant handshake_deadline);
   Async<> serve_member(std::shared_ptr<Channel> channel, message::Hello hello);
   std::shared_ptr<Hosted> job_for(const message::Join& join, Channel& channel);
-  void perform(Hosted& hosted, const Actions& actions);
-  static void deliver(Hosted& hosted, const action::Send& send);
+  void perform(Hosted& hosted, Actions actions);
+  static void deliver(Hosted& hosted, action::Send send);
   void close_doors(const Hosted& hosted);
   void retire(Hosted& hosted);
 

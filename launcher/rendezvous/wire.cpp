@@ -66,8 +66,31 @@ constexpr auto to_agent_names = std::to_array<std::string_view>(
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
+// In the order in which they follow a message's JSON.
+template <class Message, class Visit>
+void visit_payloads(Message& content, Visit& visit) {
+  if constexpr (std::is_same_v<Message, std::string>) {
+    visit(content);
+  } else if constexpr (std::ranges::range<Message>) {
+    for (auto& part : content) visit_payloads(part, visit);
+  } else if constexpr (requires { content.payload; }) {
+    visit(content.payload);
+  } else if constexpr (requires { content.payloads; }) {
+    visit_payloads(content.payloads, visit);
+  } else if constexpr (std::is_same_v<Message, message::OpenRound> || std::is_same_v<Message, message::Results>) {
+    visit_payloads(content.groups, visit);
+  } else if constexpr (std::is_same_v<Message, message::Lead>) {
+    visit_payloads(content.nodes, visit);
+  } else if constexpr (std::is_same_v<Message, message::Offers>) {
+    for (auto* offer : {&content.first, &content.previous, &content.next}) visit(*offer);
+  }
+}
+
 template <class Variant, class Names>
-std::string encode_variant(const Variant& outgoing, const Names& names) {
+std::string encode_variant(Variant outgoing, const Names& names) {
+  std::string payloads;
+  const auto detach = [&](std::string& payload) { payloads.append(1, '\0').append(std::exchange(payload, {})); };
+  std::visit([&](auto& content) { visit_payloads(content, detach); }, outgoing);
   Json json = std::visit(
       []<class Message>(const Message& alternative) {
         if constexpr (std::is_empty_v<Message>) {
@@ -78,7 +101,7 @@ std::string encode_variant(const Variant& outgoing, const Names& names) {
       },
       outgoing);
   json["type"] = names.at(outgoing.index());
-  return dump_json(json);
+  return dump_json(json) + payloads;
 }
 
 template <class Variant, std::size_t Index = 0, class Names>
@@ -94,6 +117,19 @@ Variant decode(const Json& json, const Names& names) {
       return json.get<Message>();
     }
   }
+}
+
+template <class Variant, class Names>
+Variant read_variant(std::string_view body, const Names& names) {
+  const auto next_part = [&] {
+    const auto part = body.substr(0, body.find('\0'));
+    body.remove_prefix(std::min(part.size() + 1, body.size()));
+    return part;
+  };
+  auto incoming = decode<Variant>(parse_json(next_part()), names);
+  const auto attach = [&](std::string& payload) { payload = next_part(); };
+  std::visit([&](auto& content) { visit_payloads(content, attach); }, incoming);
+  return incoming;
 }
 
 }  // namespace
@@ -119,8 +155,8 @@ std::uint32_t read_length(std::string_view header) {
 std::string encode(const std::vector<message::JobView>& status) { return dump_json(status); }
 std::string encode(const message::Hello& hello) { return dump_json(hello); }
 std::string encode(const message::Welcome& welcome) { return dump_json(welcome); }
-std::string encode(const message::ToServer& outgoing) { return encode_variant(outgoing, to_server_names); }
-std::string encode(const message::ToAgent& outgoing) { return encode_variant(outgoing, to_agent_names); }
+std::string encode(message::ToServer outgoing) { return encode_variant(std::move(outgoing), to_server_names); }
+std::string encode(message::ToAgent outgoing) { return encode_variant(std::move(outgoing), to_agent_names); }
 
 std::vector<message::JobView> read_status(std::string_view body) {
   return parse_json(body).get<std::vector<message::JobView>>();
@@ -129,11 +165,9 @@ message::Hello read_hello(std::string_view body) { return parse_json(body).get<m
 message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
 
 message::ToServer read_to_server(std::string_view body) {
-  return decode<message::ToServer>(parse_json(body), to_server_names);
+  return read_variant<message::ToServer>(body, to_server_names);
 }
 
-message::ToAgent read_to_agent(std::string_view body) {
-  return decode<message::ToAgent>(parse_json(body), to_agent_names);
-}
+message::ToAgent read_to_agent(std::string_view body) { return read_variant<message::ToAgent>(body, to_agent_names); }
 
 }  // namespace gpulaunch::wire

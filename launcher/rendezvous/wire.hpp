@@ -1,5 +1,6 @@
 // Each side opens with a greeting, whose form never changes, and after the handshake sends frames: a 32-bit
-// big-endian length and that many bytes of JSON, sealed when there is a token.
+// big-endian length and that many bytes, sealed when there is a token. They are a message's JSON, and then each of its
+// payloads after a NUL, so that the server relays those without reading them.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,8 @@ std::uint32_t read_length(std::string_view header);
 std::string encode(const std::vector<message::JobView>& status);
 std::string encode(const message::Hello& hello);
 std::string encode(const message::Welcome& welcome);
-std::string encode(const message::ToServer& outgoing);
-std::string encode(const message::ToAgent& outgoing);
+std::string encode(message::ToServer outgoing);
+std::string encode(message::ToAgent outgoing);
 // All take a frame's body, and throw when it is malformed.
 std::vector<message::JobView> read_status(std::string_view body);
 message::Hello read_hello(std::string_view body);

@@ -38,6 +38,7 @@ bool could_connect(const Endpoint& a, const Endpoint& b) {
 
 // Whole bytes only: rails often have /32 addresses, so no netmask says where the network's part ends.
 int shared_address_bytes(const Endpoint& a, const Endpoint& b) {
+  if (!a.gid || !b.gid) return 0;
   const auto left = ip_of(a);
   const auto right = ip_of(b);
   int bytes = 0;

@@ -31,7 +31,9 @@ ONE_RANK_SLEEPS = """
 
 
 def check_that_the_sleeper_is_named_and_the_job_restarts(box):
-    job = box.run("--nodes=3", "--hang-timeout=15", "--max-restarts=1", "--log-dir=logs", box.script(START + ONE_RANK_SLEEPS))
+    job = box.run(
+        "--nodes=3", "--hang-timeout=15", "--max-restarts=1", "--log-dir=logs", box.script(START + ONE_RANK_SLEEPS)
+    )
     assert "the job hung: no worker made progress for 15 s. The odd one out is rank 1, on" in job.err
     sleeper, others = job.err.split("| rank 1")[1].split("| ranks 0, 2")
     assert 'worker.py", line 22 in <module>\ngpulaunch:   |     time.sleep(999)' in sleeper
