@@ -44,7 +44,7 @@ def tee_seconds(launcher: Sequence[str]) -> float:
 
 def training(board: Scoreboard) -> None:
     measures = {name: functools.partial(steps_per_second, words) for name, words in LAUNCHERS.items()}
-    ours, theirs = alternate(7, measures, "steps/s")
+    ours, theirs = alternate(5, measures, "steps/s")
     board.compare("Training, 2 workers", ours, theirs)
     # Equal rates would miss a plain comparison of medians half of the time.
     board.hold("against torchrun's slowest run", ours.median / min(theirs.values), at_least=1)

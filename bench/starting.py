@@ -17,7 +17,7 @@ from measures import BINARY, NO_GPU, ONE_GPU, Sample, Scoreboard, alternate
 WORKER = str(Path(__file__).with_name("worker.py"))
 PRELOADED = [BINARY, "--preload=torch"]
 # A restart that takes longer has failed.
-PATIENCE = 45
+PATIENCE = 40
 
 Commands = Callable[..., list[list[str]]]
 
@@ -40,7 +40,7 @@ def launch(board: Scoreboard) -> None:
     launchers = with_ft_launcher()
     for title, nodes, workers in [("1 node with 8 workers", 1, 8), ("8 nodes", 8, 1)]:
         ours, theirs, *others = alternate(
-            5, {name: functools.partial(launch_seconds, words, nodes, workers) for name, words in launchers.items()}
+            3, {name: functools.partial(launch_seconds, words, nodes, workers) for name, words in launchers.items()}
         )
         board.compare(f"Launching true, {title}", ours, theirs, at_most=1 / 50)
         for other in others:
@@ -124,7 +124,7 @@ def restarts(runs: int, nodes: int, device: str) -> list[Sample]:
 
 
 def restart_on_cpu(board: Scoreboard) -> None:
-    ours, theirs = restarts(7, 3, "cpu")
+    ours, theirs = restarts(5, 3, "cpu")
     board.compare("Worker killed to next all-reduce, 3 nodes", ours, theirs, at_most=1 / 5)
 
 

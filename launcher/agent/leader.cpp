@@ -1,6 +1,7 @@
 #include "launcher/agent/leader.hpp"
 
 #include "launcher/agent/post_mortem.hpp"
+#include "launcher/base/parallel.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 
@@ -70,11 +71,11 @@ Leader::Leader(Node& node, const Settings& settings, const Placement& placement,
       lead_(std::move(lead)),
       run_round_(std::move(run_round)),
       policy_(settings.checks.policy) {
-  for (auto& entry : std::exchange(lead_.nodes, {})) {
+  members_ = collect_in_parallel(std::exchange(lead_.nodes, {}), [](message::RosterEntry entry) {
     auto report = parse_json(std::exchange(entry.payload, {})).get<NodeReport>();
-    policy_.strict = policy_.strict || report.strict;
-    members_.push_back({std::move(entry), std::move(report)});
-  }
+    return Member{std::move(entry), std::move(report)};
+  });
+  for (const auto& member : members_) policy_.strict = policy_.strict || member.report.strict;
   nodes_ = take_node_infos(members_);
 }
 
@@ -301,13 +302,14 @@ Async<Leader::Reports> Leader::run_round(std::vector<Assignment> groups, double 
   message::OpenRound request;
   request.seconds = seconds;
   for (const auto& group : groups) {
-    request.groups.push_back({group.nodes, collect(group.orders, [](const Order& order) { return dump_json(order); })});
+    request.groups.push_back(
+        {group.nodes, collect_in_parallel(group.orders, [](const Order& order) { return dump_json(order); })});
   }
   groups.clear();
   const auto results = co_await run_round_(std::move(request));
   Reports reports;
   for (const auto& payloads : results.groups) {
-    reports.push_back(collect(payloads, read_step_report));
+    reports.push_back(collect_in_parallel(payloads, read_step_report));
     for (const auto& report : reports.back()) add(report.findings);
   }
   co_return reports;

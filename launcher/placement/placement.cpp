@@ -127,10 +127,8 @@ std::vector<int> ports_for(const std::string& run_id) {
   constexpr unsigned range = 9000;
   unsigned hash = 0;
   for (const unsigned char letter : run_id) hash = hash * 131 + letter;
-  std::vector<int> ports;
-  for (unsigned step = 0; step < 4; ++step)
-    ports.push_back(static_cast<int>(lowest + (hash % range + step * 2003) % range));
-  return ports;
+  return collect(std::array{0U, 1U, 2U, 3U},
+                 [&](unsigned step) { return static_cast<int>(lowest + (hash % range + step * 2003) % range); });
 }
 
 // --nodes counts machines, and each task is a node of ours.

@@ -9,6 +9,8 @@ namespace gpulaunch {
 namespace {
 
 constexpr const char* failed_colour = "#d1242f";
+constexpr double topology_width = 900;
+constexpr double box_width = 290;
 
 std::string svg(double width, double height, const std::string& title, const std::string& body) {
   return text(R"(<svg role="img" aria-label="{2}" viewBox="0 0 {0:.0f} {1:.0f}" width="{0:.0f}">{3}</svg>)", width,
@@ -38,6 +40,7 @@ struct Device {
   std::string pci_address;
   bool is_gpu = false;
   bool is_down = false;
+  const PciDevice* pci = nullptr;
   double y = 0;
 };
 
@@ -53,7 +56,26 @@ std::vector<Device> devices_of(const Inventory& inventory) {
     if (!nic.loopback && !has_port && !nic.addresses.front().address.starts_with("fe80:"))
       devices.push_back({nic.name, nic.addresses.front().address, nic.pci_address, false, !nic.running});
   }
+  for (auto& device : devices) device.pci = find_by(inventory.pci, &PciDevice::address, device.pci_address);
   return devices;
+}
+
+std::string lines_to_nearest_nics(const Device& gpu, const std::vector<Device>& devices) {
+  std::multimap<PciDistance, const Device*> nics;
+  for (const auto& nic : devices) {
+    if (gpu.is_gpu && !nic.is_gpu && gpu.pci != nullptr && nic.pci != nullptr)
+      nics.emplace(pci_distance(*gpu.pci, *nic.pci), &nic);
+  }
+  if (nics.empty()) return "";
+  const auto nearest = nics.begin()->first;
+  auto lines = caption(box_width + 14, gpu.y + 4, "start", std::string(name_of(nearest)));
+  for (const auto& [distance, nic] : nics) {
+    if (distance != nearest) break;
+    lines += text(R"(<line x1="{}" y1="{:.1f}" x2="{}" y2="{:.1f}" stroke="#57606a" stroke-dasharray="{}"/>)",
+                  box_width + 50, gpu.y, topology_width - 10 - box_width, nic->y,
+                  distance <= PciDistance::several_switches ? "0" : "4");
+  }
+  return lines;
 }
 
 // From pale for the usual rate to a deep orange for a tenth of it, so that the slow ones are what the eye finds.
@@ -78,20 +100,16 @@ std::string escape_html(std::string_view words) {
 // GPUs on the left and NICs on the right, in a band for each NUMA node, with a line from each GPU to its nearest NICs.
 std::string topology_picture(const Inventory& inventory) {
   constexpr double row = 34;
-  constexpr double width = 900;
-  constexpr double box_width = 290;
+  constexpr double width = topology_width;
   auto devices = devices_of(inventory);
-  const auto pci_of = [&](const Device& device) {
-    return find_by(inventory.pci, &PciDevice::address, device.pci_address);
-  };
+
   std::map<std::optional<int>, std::vector<Device*>> bands;
-  for (auto& device : devices)
-    bands[pci_of(device) != nullptr ? pci_of(device)->numa_node : std::nullopt].push_back(&device);
+  for (auto& device : devices) bands[device.pci != nullptr ? device.pci->numa_node : std::nullopt].push_back(&device);
   std::string body;
   double top = 0;
   for (auto& [numa_node, members] : bands) {
     std::ranges::stable_sort(members, {}, &Device::pci_address);
-    const double gpus = static_cast<double>(std::ranges::count_if(members, &Device::is_gpu));
+    const auto gpus = static_cast<double>(std::ranges::count_if(members, &Device::is_gpu));
     const double nics = static_cast<double>(members.size()) - gpus;
     const double height = row * std::max(gpus, nics);
     body += block(0, top, width, height + 30, "#f3f5f8", "") +
@@ -109,20 +127,7 @@ std::string topology_picture(const Inventory& inventory) {
     }
     top += height + 38;
   }
-  for (const auto& gpu : devices) {
-    std::multimap<PciDistance, const Device*> nics;
-    for (const auto& nic : devices) {
-      if (gpu.is_gpu && !nic.is_gpu && pci_of(gpu) != nullptr && pci_of(nic) != nullptr)
-        nics.emplace(pci_distance(*pci_of(gpu), *pci_of(nic)), &nic);
-    }
-    for (const auto& [distance, nic] : nics) {
-      if (distance != nics.begin()->first) break;
-      body += text(R"(<line x1="{}" y1="{:.1f}" x2="{}" y2="{:.1f}" stroke="#57606a" stroke-dasharray="{}"/>)",
-                   box_width + 50, gpu.y, width - 10 - box_width, nic->y,
-                   distance <= PciDistance::several_switches ? "0" : "4");
-    }
-    if (!nics.empty()) body += caption(box_width + 14, gpu.y + 4, "start", std::string(name_of(nics.begin()->first)));
-  }
+  for (const auto& device : devices) body += lines_to_nearest_nics(device, devices);
   return devices.empty() ? "" : svg(width, top, "GPUs and NICs", body);
 }
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "launcher/base/parallel.hpp"
 #include "launcher/base/ranges.hpp"
 #include "plugins/cuda_compat/stack.hpp"
 
@@ -42,8 +43,9 @@ std::optional<std::string> named(const std::string& name, const std::string& ver
 
 std::vector<NodeStack> stacks_of(const std::vector<NodeInfo>& nodes) {
   std::vector<NodeStack> stacks;
-  for (const auto& node : nodes) {
-    if (const auto* stack = find_stack(node)) stacks.push_back({node.host, *stack});
+  const auto found = collect_in_parallel(nodes, find_stack);
+  for (std::size_t node = 0; node < nodes.size(); ++node) {
+    if (found[node] != nullptr) stacks.push_back({nodes[node].host, *found[node]});
   }
   return stacks;
 }

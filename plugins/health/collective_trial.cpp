@@ -1,6 +1,7 @@
 #include <cmath>
 #include <set>
 
+#include "launcher/base/parallel.hpp"
 #include "launcher/base/ranges.hpp"
 #include "plugins/health/collective.hpp"
 #include "plugins/health/gpu_figures.hpp"
@@ -61,6 +62,9 @@ struct CollectiveReport {
 
 CollectiveReport gather(const Request& request, const TaskGroup& group) {
   CollectiveReport report;
+  const auto results = collect_in_parallel(group.results, [](const NodeResult& answer) {
+    return answer.outcome == Outcome::ok ? answer.result.get<CollectiveResult>() : CollectiveResult();
+  });
   for (std::size_t i = 0; i < group.nodes.size(); ++i) {
     const auto& node = request.nodes[group.nodes[i]];
     const auto& answer = group.results[i];
@@ -73,7 +77,7 @@ CollectiveReport gather(const Request& request, const TaskGroup& group) {
                               {status, group.tasks[i].at("first").value("rank", 0), "waiting for the other nodes"}});
       continue;
     }
-    const auto result = answer.result.get<CollectiveResult>();
+    const auto& result = results[i];
     for (std::size_t gpu = 0; gpu < result.ranks.size(); ++gpu)
       report.ranks.push_back(
           {&node, facts.gpus.at(gpu), facts.models.at(gpu), result.ranks[gpu], result.choices.first_warning});

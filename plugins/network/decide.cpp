@@ -1,3 +1,4 @@
+#include "launcher/base/parallel.hpp"
 #include "launcher/base/ranges.hpp"
 #include "plugins/cuda_compat/stack.hpp"
 #include "plugins/network/choice.hpp"
@@ -176,12 +177,13 @@ class Decision {
       reply.exclude = choice.holding_back;
     const bool v6 = !choice.networks.empty() && choice.networks.front()->candidate.v6;
     reply.plan = NetworkPlan{on_one_machine_, v6, choice.why, transport.link_layer, transport.plan};
-    for (std::size_t node = 0; node < request_.nodes.size(); ++node) {
+    reply.node_plans = collect_in_parallel(request_.nodes, [&](const NodeInfo& info) {
+      const auto node = &info - request_.nodes.data();
       const auto interfaces = collect(choice.networks, [&](const Trial* trial) {
         return trial->candidate.attachments[stacks_.host_of_node[node]].nic.name;
       });
-      reply.node_plans.emplace_back(NodePlan{interfaces, transport.ports[fabrics_.host_of_node[node]]});
-    }
+      return Json(NodePlan{interfaces, transport.ports[fabrics_.host_of_node[node]]});
+    });
 
     const auto& platform = fabrics_.hosts.front().facts.fabric.platform;
     Strings parts{on_one_machine_ ? "loopback, as " + choice.why : choice.why};
@@ -220,7 +222,7 @@ class Decision {
 }  // namespace
 
 Reply decide(const Request& request) {
-  if (!std::ranges::all_of(request.nodes, facts_of)) {
+  if (has(collect_in_parallel(request.nodes, facts_of), nullptr)) {
     if (!request.job.require_rdma || request.phase != Phase::choose) return {};
     return {.findings = {{"network.rdma_inconclusive", Severity::error,
                           "--require-rdma was given, and a node's devices could not be read"}}};

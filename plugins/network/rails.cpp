@@ -1,6 +1,7 @@
 #include "plugins/network/rails.hpp"
 
 #include "launcher/base/address.hpp"
+#include "launcher/base/parallel.hpp"
 #include "launcher/base/ranges.hpp"
 #include "plugins/network/isolated.hpp"
 #include "plugins/network/ports.hpp"
@@ -208,15 +209,15 @@ PluginRound Rails::thorough_round(double seconds) const {
 
 PluginRound Rails::round_of(const Links& links, double seconds) const {
   TaskGroup ring{.nodes = collect(hosts_, &Host::node)};
-  for (std::size_t host = 0; host < hosts_.size(); ++host) {
+  ring.tasks = collect_in_parallel(hosts_, [&](const Host& own) {
+    const std::size_t host = &own - hosts_.data();
     const auto endpoints = collect(endpoints_[host], [](const Endpoint& endpoint) {
       return VerbsEndpoint{endpoint.port->device, endpoint.port->port, endpoint.gid ? endpoint.gid->index : 0};
     });
-    const auto& own = hosts_[host];
-    ring.tasks.push_back({{"verbs", VerbsTask{endpoints, links[host], links[(host + hosts_.size() - 1) % hosts_.size()],
-                                              seconds, given_number(own, "NCCL_IB_PKEY"),
-                                              given_number(own, "NCCL_IB_SL"), given_number(own, "NCCL_IB_TC")}}});
-  }
+    return Json{{"verbs", VerbsTask{endpoints, links[host], links[(host + hosts_.size() - 1) % hosts_.size()], seconds,
+                                    given_number(own, "NCCL_IB_PKEY"), given_number(own, "NCCL_IB_SL"),
+                                    given_number(own, "NCCL_IB_TC")}}};
+  });
   return {{std::move(ring)}, true, std::nullopt, "RDMA"};
 }
 

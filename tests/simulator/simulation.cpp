@@ -227,9 +227,9 @@ class World {
       const auto* send = std::get_if<action::Send>(&next);
       if (send == nullptr) continue;
       const auto& connections = std::next(nodes_.begin(), static_cast<int>(send->to) - 1)->at_server;
-      const auto line = std::find_if(connections.rbegin(), connections.rend(),
-                                     [](const auto& connection) { return connection->is_known; });
-      if (line != connections.rend()) (*line)->down.queue.emplace_back(soon(), send->message);
+      Connection* newest = nullptr;
+      for (const auto& connection : connections) newest = connection->is_known ? connection.get() : newest;
+      if (newest != nullptr) newest->down.queue.emplace_back(soon(), send->message);
     }
   }
 

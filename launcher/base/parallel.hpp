@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <future>
+#include <thread>
+#include <type_traits>
+#include <vector>
+
+namespace gpulaunch {
+
+// Like collect, on several cores when there is enough to do. For the leader's work on each node of a large job.
+template <class Range, class Function>
+auto collect_in_parallel(const Range& range, Function function) {
+  constexpr std::size_t least_share = 128;
+  constexpr unsigned most_threads = 16;
+  const std::size_t size = std::size(range);
+  std::vector<std::decay_t<decltype(std::invoke(function, range[0]))>> results(size);
+  const auto threads = size < 2 * least_share ? 1 : std::clamp(std::thread::hardware_concurrency(), 1U, most_threads);
+  const auto share = std::max(least_share, (size + threads - 1) / threads);
+  const auto work = [&](std::size_t first) {
+    for (auto place = first; place < std::min(first + share, size); ++place)
+      results[place] = std::invoke(function, range[place]);
+  };
+  std::vector<std::future<void>> others;
+  for (auto first = share; first < size; first += share) others.push_back(std::async(std::launch::async, work, first));
+  work(0);
+  for (auto& other : others) other.get();
+  return results;
+}
+
+}  // namespace gpulaunch
