@@ -33,6 +33,8 @@ Listener::Listener(Loop& loop, Fd socket, std::function<void(Tcp::socket)> serve
 }
 
 Listener::~Listener() {
+  // A child that has not yet reached its exec has the socket too, and would keep the port busy.
+  ::shutdown(acceptor_->native_handle(), SHUT_RDWR);
   ErrorCode ignored;
   acceptor_->close(ignored);
 }
