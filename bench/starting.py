@@ -40,7 +40,7 @@ def launch(board: Scoreboard) -> None:
     launchers = with_ft_launcher()
     for title, nodes, workers in [("1 node with 8 workers", 1, 8), ("8 nodes", 8, 1)]:
         ours, theirs, *others = alternate(
-            3, {name: functools.partial(launch_seconds, words, nodes, workers) for name, words in launchers.items()}
+            5, {name: functools.partial(launch_seconds, words, nodes, workers) for name, words in launchers.items()}
         )
         board.compare(f"Launching true, {title}", ours, theirs, at_most=1 / 50)
         for other in others:
@@ -117,14 +117,16 @@ def restart_seconds(launcher: Sequence[str], nodes: int, device: str) -> float:
 
 
 def restarts(runs: int, nodes: int, device: str) -> list[Sample]:
-    launchers = {"--preload torch": PRELOADED, "torchrun": LAUNCHERS["torchrun"]}
+    # With its agents' store, which keeps the last attempt's keys, torchrun's restart of several nodes mostly fails.
+    own_store = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"] if nodes > 1 else []
+    launchers = {"--preload torch": PRELOADED, "torchrun": [*own_store, *LAUNCHERS["torchrun"]]}
     return alternate(
         runs, {name: functools.partial(restart_seconds, words, nodes, device) for name, words in launchers.items()}
     )
 
 
 def restart_on_cpu(board: Scoreboard) -> None:
-    ours, theirs = restarts(5, 3, "cpu")
+    ours, theirs = restarts(3, 3, "cpu")
     board.compare("Worker killed to next all-reduce, 3 nodes", ours, theirs, at_most=1 / 5)
 
 

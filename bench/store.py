@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import resource
 import socket
 import struct
@@ -9,9 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from launchers import free_port, running
-from measures import BINARY, NO_GPU, Scoreboard, alternate
+from launchers import free_port, process_tree, running
+from measures import BINARY, NO_GPU, Sample, Scoreboard, alternate
 
 CONNECTIONS = 8192
 VALIDATE, SET, GET, ADD, WAIT = b"\0\xce\xf7\x85\x3c", b"\1", b"\3", b"\4", b"\6"
@@ -21,22 +23,30 @@ OURS = "import os, time, torch.distributed as d; s = d.TCPStore('127.0.0.1', {po
 THEIRS = OURS.replace("{port})", "{port}, is_master=True)")
 
 
-def served(load: Callable[[int], None], by_gpulaunch: bool) -> float:
+def processor_seconds(pid: int) -> float:
+    threads = [stat for each in process_tree(pid) for stat in Path(f"/proc/{each}/task").glob("*/stat")]
+    ticks = sum(int(field) for stat in threads for field in stat.read_text().rpartition(")")[2].split()[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def served(load: Callable[[int], None], by_gpulaunch: bool, costs: list[float]) -> float:
     from torch.distributed import TCPStore
 
     port = free_port()
     command = [sys.executable, "-c", THEIRS.format(port=port)]
     if by_gpulaunch:
         command = [BINARY, f"--master-port={port}", "--", "-c", OURS.format(port=port)]
-    with running([command], NO_GPU):
+    with running([command], NO_GPU) as (server,):
         while True:
             time.sleep(1)
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 break
         TCPStore("127.0.0.1", port).wait(["up"])
-        started = time.perf_counter()
+        spent, started = processor_seconds(server.pid), time.perf_counter()
         load(port)
-        return time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        costs.append(processor_seconds(server.pid) - spent)
+        return seconds
 
 
 def real_clients(port: int) -> None:
@@ -80,6 +90,9 @@ def store(board: Scoreboard) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for title, load in [("48,000 calls from 8 PyTorch clients", real_clients), ("8,192 connections", large_job)]:
-        servers = {"gpulaunch": True, "PyTorch's server": False}
-        ours, theirs = alternate(5, {name: functools.partial(served, load, own) for name, own in servers.items()})
+        costs = [Sample("gpulaunch", []), Sample("PyTorch's server", [])]
+        measures = {cost.name: functools.partial(served, load, cost is costs[0], cost.runs) for cost in costs}
+        ours, theirs = alternate(5, measures)
         board.compare(f"The store, {title}", ours, theirs, at_most=1)
+        # The clients take most of that time, whatever the server.
+        board.compare("The server's own processor time", costs[0], costs[1])

@@ -1,4 +1,4 @@
-// What plugins are asked and what they answer. Built-in and external plugins see the same JSON: docs/plugins.md.
+// What plugins are asked and what they answer. Built-in and external plugins see the same JSON: docs/architecture.md.
 #pragma once
 
 #include <map>

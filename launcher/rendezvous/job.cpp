@@ -152,6 +152,8 @@ void Job::form() {
     lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, join.node_rank, join.payload});
     place.history = history_;
     seats_[id] = place;
+    // Without a lease, it had no heartbeat until now.
+    if (!timing_.has_lease()) presence_.at(id) = {now_};
     send(id, std::move(place));
   }
   for (const auto& [id, join] : roster_.members()) {

@@ -136,7 +136,7 @@ void Job::sweep() {
   std::vector<MemberId> lost;
   for (auto& [id, presence] : presence_) {
     const bool is_seated = seats_.contains(id);
-    const bool is_silent = now_ - presence.heard >= timing_.silence;
+    const bool is_silent = (is_seated || timing_.has_lease()) && now_ - presence.heard >= timing_.silence;
     if (std::exchange(presence.named_as_silent, is_silent) != is_silent && is_seated)
       (is_silent ? fell_silent : are_back).push_back(roster_.members().at(id).host);
     // One without a seat has no workers, and can simply join again.

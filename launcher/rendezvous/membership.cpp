@@ -138,8 +138,8 @@ void Membership::keep_lease() {
 
 void Membership::keep_in_touch() {
   next_ping_ = now_ + timing_.heartbeat;
-  // During a large job's checks, heartbeats would be most of the server's work.
-  if (working_ || timing_.has_lease() || now_ - std::min(heard_, spoke_) >= 2 * timing_.heartbeat)
+  // While a large job forms and is checked, heartbeats would be most of the server's work.
+  if (working_ || timing_.has_lease() || (history_ && now_ - std::min(heard_, spoke_) >= 2 * timing_.heartbeat))
     send(message::Ping{real_now_.time_since_epoch().count(), working_ ? vitals_ : message::Vitals()});
   if (!history_ || finished_ || silence() < timing_.silence) return;
   if (!std::exchange(named_silence_, true)) {

@@ -70,13 +70,14 @@ void StoreService::serve(Tcp::socket socket, Instant handshake_deadline) {
 Async<> StoreService::read_requests(std::shared_ptr<Client> client) {
   while (client->socket.is_open()) {
     if (client->input.size() < client->needed) {
-      // Peeking waits for bytes without a buffer of the client's own; thousands of them sit idle.
-      char first = 0;
+      // Thousands of clients sit idle, so each waits with room for a usual request, and they share the rest.
+      std::array<char, 512> first{};
       ErrorCode error;
-      co_await client->socket.async_receive(asio::buffer(&first, 1), Tcp::socket::message_peek, into(error));
-      const auto got = error ? 0 : client->socket.read_some(asio::buffer(chunk_), error);
-      if (error) break;
-      client->input.append(chunk_.data(), got);
+      const auto got = co_await client->socket.async_read_some(asio::buffer(first), into(error));
+      if (error || !client->socket.is_open()) break;
+      client->input.append(first.data(), got);
+      if (got == first.size())
+        client->input.append(chunk_.data(), client->socket.read_some(asio::buffer(chunk_), error));
     }
     const bool acceptable = apply_buffered(*client);
     send_replies();
