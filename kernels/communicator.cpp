@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "launcher/base/text.hpp"
-#include "launcher/base/time.hpp"
 
 #define GPULAUNCH_NCCL(function, ...) succeed(GPULAUNCH_SYMBOL(library_, function)(__VA_ARGS__), #function)
 
@@ -39,7 +38,7 @@ void Communicator::join(const GpuContext& gpu, const std::string& id, int rank, 
   GPULAUNCH_NCCL(ncclCommInitRank, &communicator_, ranks, unique, rank);
 }
 
-double Communicator::run(const std::function<void()>& enqueue) {
+double Communicator::run(const std::function<void()>& enqueue, Instant deadline) {
   gpu_->wait();
   ++progress_;
   const auto started = Clock::now();
@@ -50,16 +49,19 @@ double Communicator::run(const std::function<void()>& enqueue) {
     ncclResult_t state = ncclSuccess;
     GPULAUNCH_NCCL(ncclCommGetAsyncError, communicator_, &state);
     succeed(state, "the collective");
+    if (Clock::now() >= deadline) throw NcclFailure(ncclRemoteError, "the collective did not finish");
     std::this_thread::yield();
   }
   return to_seconds(Clock::now() - started);
 }
 
-double Communicator::all_reduce(Buffer input, Buffer output) {
-  return run([&] {
-    GPULAUNCH_NCCL(ncclAllReduce, input.pointer(), output.pointer(), words_of(input), ncclUint32, ncclSum,
-                   communicator_, gpu_->stream());
-  });
+double Communicator::all_reduce(Buffer input, Buffer output, Instant deadline) {
+  return run(
+      [&] {
+        GPULAUNCH_NCCL(ncclAllReduce, input.pointer(), output.pointer(), words_of(input), ncclUint32, ncclSum,
+                       communicator_, gpu_->stream());
+      },
+      deadline);
 }
 
 double Communicator::all_gather(Buffer own, Buffer output) {

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "kernels/gpu.hpp"
+#include "launcher/base/time.hpp"
 
 namespace gpulaunch::kernels {
 
@@ -30,7 +31,7 @@ class Communicator {
   [[nodiscard]] std::string make_id() const;
   void join(const GpuContext& gpu, const std::string& id, int rank, int ranks);
 
-  double all_reduce(Buffer input, Buffer output);
+  double all_reduce(Buffer input, Buffer output, Instant deadline = never);
   double all_gather(Buffer own, Buffer output);
   double all_to_all(Buffer input, Buffer output);
   // To the rank that far ahead, and from the one that far behind.
@@ -39,7 +40,7 @@ class Communicator {
  private:
   void succeed(ncclResult_t result, const char* call) const;
   void send_and_receive(Buffer input, int to, Buffer output, int from) const;
-  double run(const std::function<void()>& enqueue);
+  double run(const std::function<void()>& enqueue, Instant deadline = never);
 
   SharedLibrary library_;
   std::atomic<int>& progress_;

@@ -9,6 +9,7 @@ namespace {
 constexpr std::size_t first_pass_bytes = 64U << 10U;
 constexpr std::size_t neighbour_bytes = 8U << 20U;
 constexpr int timed_passes = 3;
+constexpr auto parting_patience = 2s;
 // Each rank keeps a connection, with its buffers, to every other.
 constexpr int most_ranks_in_all_to_all = 256;
 
@@ -43,6 +44,19 @@ class CollectiveChecks {
     result_.seconds = fastest_of(task_.passes, [&] { return all_reduce(task_.bytes); });
     if (task_.neighbour_distance > 0) time_neighbours();
     if (task_.sweep) sweep();
+  }
+
+  // A rank's collective can end while its last bytes are still on their way to another node, and leaving would cut them
+  // off. So all do one more, which may suffer that. False when it did, and the GPU's stream may be stuck.
+  bool part() {
+    if (task_.ranks == 1 || result_.status == RankStatus::abandoned) return true;
+    const auto bytes = std::min(first_pass_bytes, task_.bytes);
+    try {
+      nccl_.all_reduce(input_.slice(0, bytes), output_.slice(0, bytes), Clock::now() + parting_patience);
+    } catch (const NcclFailure&) {
+      return false;
+    }
+    return true;
   }
 
  private:
@@ -125,7 +139,15 @@ void check_gpu(const RankTask& task, const Meeting& meet, std::atomic<int>& prog
     result.unchecked = failure.what();
   }
   if (result.unchecked.empty()) run_quick_checks(gpu, task.local, result.local);
-  if (!task.nccl.empty()) CollectiveChecks(task, gpu, result, progress).run(meet);
+  if (!task.nccl.empty()) {
+    CollectiveChecks collectives(task, gpu, result, progress);
+    collectives.run(meet);
+    if (!collectives.part()) {
+      if (task.local.burn_seconds > 0)
+        result.local.skipped.emplace_back("the GPU's long tests: another rank left NCCL early");
+      return;
+    }
+  }
   // Last, since they take most of the memory.
   ++progress;
   if (result.unchecked.empty()) run_full_checks(gpu, task.local, result.local);

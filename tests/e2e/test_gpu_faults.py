@@ -30,6 +30,11 @@ def test_a_machine_without_a_gpu_is_normal_even_with_a_stub_on_the_path(box):
     assert details(report, "health")["test"] == "tcp_exchange"
 
 
+def test_a_node_that_finishes_first_does_not_cut_off_one_that_is_still_reading(box):
+    give_gpus(box, 2)
+    assert finding_ids(launch(box, "--nodes=2", env={"STANDIN_LAGGING_RANK": 1})) == []
+
+
 def test_visible_gpus_are_joined_to_nvml_by_uuid(box):
     give_gpus(box, 4)
     report = launch(box, "--nodes=1", env={"CUDA_VISIBLE_DEVICES": "3,1"})

@@ -76,6 +76,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int ranks, ncclUniqueId 
   log_line("NCCL INFO Using network " + via.substr(0, via.find('/')));
   log_line("NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/" + via);
   *communicator = new ncclComm{setting("STANDIN_DIRECTORY") + "/" + id.internal, rank, ranks};
+  if (rank == 0) std::ofstream((*communicator)->stem + ".pid") << ::getpid();
   return ncclSuccess;
 }
 
@@ -90,6 +91,13 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
   for (int rank = 0; rank < communicator->ranks; ++rank) {
     communicator->receive(part.data(), count, rank);
     for (std::size_t i = 0; i < count; ++i) sums[i] = (rank == 0 ? 0 : sums[i]) + part[i];
+  }
+  if (communicator->rank == number("STANDIN_LAGGING_RANK", -1)) {
+    // As if it were still reading from rank 0.
+    ::usleep(400'000);
+    pid_t sender = 0;
+    std::ifstream(communicator->stem + ".pid") >> sender;
+    if (::kill(sender, 0) != 0) return ncclRemoteError;
   }
   if (communicator->rank == number("STANDIN_CORRUPT_RANK", -1)) sums[count - 1] ^= 1U;
   return ncclSuccess;
