@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace gpulaunch::message {
@@ -66,6 +67,22 @@ constexpr auto to_agent_names = std::to_array<std::string_view>(
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
+// Reading a float into an integer field that cannot hold it is undefined. Between integers it only wraps.
+void make_wild_floats_integers(Json& json) {
+  constexpr double largest = 9e18;
+  if (json.is_structured()) {
+    for (auto& part : json) make_wild_floats_integers(part);
+  } else if (json.is_number_float() && (json.get<double>() <= -1 || json.get<double>() >= INT32_MAX)) {
+    json = static_cast<std::int64_t>(std::clamp(json.get<double>(), -largest, largest));
+  }
+}
+
+Json parse_message(std::string_view source) {
+  auto json = parse_json(source);
+  make_wild_floats_integers(json);
+  return json;
+}
+
 // In the order in which they follow a message's JSON.
 template <class Message, class Visit>
 void visit_payloads(Message& content, Visit& visit) {
@@ -126,7 +143,7 @@ Variant read_variant(std::string_view body, const Names& names) {
     body.remove_prefix(std::min(part.size() + 1, body.size()));
     return part;
   };
-  auto incoming = decode<Variant>(parse_json(next_part()), names);
+  auto incoming = decode<Variant>(parse_message(next_part()), names);
   const auto attach = [&](std::string& payload) { payload = next_part(); };
   std::visit([&](auto& content) { visit_payloads(content, attach); }, incoming);
   return incoming;
@@ -159,10 +176,10 @@ std::string encode(message::ToServer outgoing) { return encode_variant(std::move
 std::string encode(message::ToAgent outgoing) { return encode_variant(std::move(outgoing), to_agent_names); }
 
 std::vector<message::JobView> read_status(std::string_view body) {
-  return parse_json(body).get<std::vector<message::JobView>>();
+  return parse_message(body).get<std::vector<message::JobView>>();
 }
-message::Hello read_hello(std::string_view body) { return parse_json(body).get<message::Hello>(); }
-message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
+message::Hello read_hello(std::string_view body) { return parse_message(body).get<message::Hello>(); }
+message::Welcome read_welcome(std::string_view body) { return parse_message(body).get<message::Welcome>(); }
 
 message::ToServer read_to_server(std::string_view body) {
   return read_variant<message::ToServer>(body, to_server_names);
