@@ -3,8 +3,8 @@ project(gpulaunch VERSION 0.1.0 LANGUAGES CXX)
 
 option(BUILD_TESTING "Build the unit tests and the tests' stand-in libraries" ON)
 option(GPULAUNCH_WERROR "Treat compiler warnings as errors" OFF)
-option(GPULAUNCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(CMAKE_UNITY_BUILD "Compile each part as one file" ON)
+set(GPULAUNCH_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -20,19 +20,27 @@ include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
+# In a unity build GCC takes every source for a header, where a coroutine may not hold a lambda.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 if(GPULAUNCH_WERROR)
   add_compile_options(-Werror)
+  set(nvcc_warnings -Werror all-warnings)
 endif()
 if(GPULAUNCH_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-fsanitize=${GPULAUNCH_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1)
+  # The sanitizers' tables need millions of relocations, which would slow the start of every probe.
+  add_link_options(-fsanitize=${GPULAUNCH_SANITIZE} -no-pie)
+endif()
+if(GPULAUNCH_SANITIZE STREQUAL thread)
+  # TSan does not model fences. Asio's queues have mutexes too.
+  add_compile_definitions(BOOST_ASIO_DISABLE_FENCED_BLOCK)
 endif()
 
 # Machine code for every major architecture that this nvcc knows, and PTX for later ones.
 set(fatbin "${PROJECT_BINARY_DIR}/kernels.fatbin")
 add_custom_command(OUTPUT "${fatbin}"
-  COMMAND "${NVCC}" -fatbin -arch=all-major -std=c++17 -Wno-deprecated-gpu-targets -ccbin "${CMAKE_CXX_COMPILER}"
-          -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/checks.cu" -o "${fatbin}"
+  COMMAND "${NVCC}" -fatbin -arch=all-major -std=c++17 -Wno-deprecated-gpu-targets ${nvcc_warnings}
+          -ccbin "${CMAKE_CXX_COMPILER}" -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/checks.cu" -o "${fatbin}"
   DEPENDS kernels/checks.cu kernels/pattern.hpp VERBATIM)
 
 # For drivers and GPUs that are older than this nvcc allows.
@@ -47,37 +55,29 @@ else()
   file(TOUCH "${portable_ptx}")
 endif()
 
-add_library(core STATIC)
-target_include_directories(core PUBLIC "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/generated")
-target_compile_definitions(core PUBLIC GPULAUNCH_VERSION="${PROJECT_VERSION}")
-target_link_libraries(core PUBLIC dependencies "${SODIUM}")
-embed(core kernels fatbin "${fatbin}")
-embed(core kernels portable_ptx "${portable_ptx}")
-embed(core configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
-embed(core scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
-embed(core scripts sitecustomize_py "${PROJECT_SOURCE_DIR}/launcher/watch/sitecustomize.py")
-embed(core scripts preload_py "${PROJECT_SOURCE_DIR}/launcher/agent/preload.py")
-embed_configs(core incompatibilities)
-embed_configs(core platforms)
-
-# Most of the compiler's and the linter's time goes on Asio and JSON. In a unity build, a part reads them once.
-set_target_properties(core PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(part launcher/agent launcher/base launcher/cli launcher/inventory launcher/placement launcher/plugin
-        launcher/process launcher/rendezvous launcher/report launcher/starter launcher/store launcher/tools launcher/watch kernels
-        plugins plugins/cuda_compat plugins/health plugins/network)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cpp)
-  string(MAKE_C_IDENTIFIER ${part} group)
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-  list(APPEND core_sources ${sources})
+include(cmake/Layers.cmake)
+target_link_libraries(libs PUBLIC kernels)
+if(GPULAUNCH_SANITIZE STREQUAL thread)
+  # Unoptimised, the TCP test would measure the sanitizer and not the network.
+  target_compile_options(libs PRIVATE -O2)
+endif()
+embed(kernels kernels fatbin "${fatbin}")
+embed(kernels kernels portable_ptx "${portable_ptx}")
+embed(cli configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
+embed(watch scripts sitecustomize_py "${PROJECT_SOURCE_DIR}/launcher/watch/sitecustomize.py")
+foreach(name preload preload_guard preload_imports preload_state preload_text)
+  embed(workers scripts ${name}_py "${PROJECT_SOURCE_DIR}/launcher/workers/${name}.py")
 endforeach()
-list(REMOVE_DUPLICATES core_sources)
-target_sources(core PRIVATE ${core_sources})
+embed(cuda_compat scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
+embed(second_opinion scripts all_reduce_py "${PROJECT_SOURCE_DIR}/plugins/second_opinion/all_reduce.py")
+embed_configs(cuda_compat incompatibilities)
+embed_configs(network platforms)
 # These two compile fmt's implementation, which must come before any other inclusion of it.
-set_source_files_properties(launcher/base/format.cpp launcher/report/log.cpp PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(launcher/base/format.cpp launcher/base/log.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(gpulaunch launcher/main.cpp)
-target_link_libraries(gpulaunch PRIVATE core)
+target_link_libraries(gpulaunch PRIVATE commands)
+add_dependencies(gpulaunch check_layers)
 target_link_options(gpulaunch PRIVATE -static-libstdc++ -static-libgcc -Wl,--gc-sections -Wl,--as-needed)
 
 add_custom_command(TARGET gpulaunch POST_BUILD COMMAND gpulaunch --print-completion bash > gpulaunch.bash)
@@ -97,5 +97,5 @@ if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
   add_executable(swarm bench/swarm/simulated_node.cpp bench/swarm/swarm.cpp)
-  target_link_libraries(swarm PRIVATE core)
+  target_link_libraries(swarm PRIVATE commands)
 endif()

@@ -14,7 +14,7 @@ function(require_header header package)
 endfunction()
 
 add_library(dependencies INTERFACE)
-require_header(boost/asio/awaitable.hpp "apt install libboost-dev")
+require_header(boost/asio/experimental/parallel_group.hpp "Boost 1.81 or later: apt install libboost1.81-dev")
 require_header(fmt/core.h "apt install libfmt-dev")
 require_header(nlohmann/json.hpp "apt install nlohmann-json3-dev")
 require_header(spdlog/logger.h "apt install libspdlog-dev")

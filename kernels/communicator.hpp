@@ -12,12 +12,12 @@ namespace gpulaunch::kernels {
 
 class NcclFailure : public std::runtime_error {
  public:
-  NcclFailure(ncclResult_t result, const std::string& message)
-      : std::runtime_error(message), remote_(result == ncclRemoteError) {}
-  [[nodiscard]] bool is_remote() const { return remote_; }
+  NcclFailure(ncclResult_t result, const std::string& message) : std::runtime_error(message), result_(result) {}
+  [[nodiscard]] bool is_remote() const { return result_ == ncclRemoteError; }
+  [[nodiscard]] bool is_cudas() const { return result_ == ncclUnhandledCudaError; }
 
  private:
-  bool remote_;
+  ncclResult_t result_;
 };
 
 // Every operation waits for its end, and returns its seconds. They throw NcclFailure or LibraryError.

@@ -21,6 +21,7 @@ GpuContext::GpuContext(int ordinal) : cuda_("libcuda.so.1") {
   GPULAUNCH_CUDA(cuDeviceGet, &device, ordinal);
   GPULAUNCH_CUDA(cuDeviceGetAttribute, &multiprocessors_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
   GPULAUNCH_CUDA(cuDeviceGetAttribute, &compute_major_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  GPULAUNCH_CUDA(cuDeviceGetAttribute, &integrated_, CU_DEVICE_ATTRIBUTE_INTEGRATED, device);
   GPULAUNCH_CUDA(cuDevicePrimaryCtxRetain, &context, device);
   GPULAUNCH_CUDA(cuCtxSetCurrent, context);
   // The default kind of stream, which is ordered with the synchronous copies below.

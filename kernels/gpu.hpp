@@ -44,6 +44,8 @@ class GpuContext {
 
   void load_kernels();
   [[nodiscard]] int compute_major() const { return compute_major_; }
+  // Its memory is the host's own.
+  [[nodiscard]] bool is_integrated() const { return integrated_ != 0; }
   [[nodiscard]] std::size_t free_bytes() const;
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
   [[nodiscard]] void* allocate_pinned(std::size_t bytes) const;
@@ -80,6 +82,7 @@ class GpuContext {
   CUevent ended_ = nullptr;
   int multiprocessors_ = 1;
   int compute_major_ = 0;
+  int integrated_ = 0;
   Buffer tally_;
   std::uint64_t asked_to_check_ = 0;
 };

@@ -126,8 +126,10 @@ void time_upload(const GpuContext& gpu, std::size_t bytes, LocalResult& result) 
         std::max(result.upload_rate, gigabytes_per_second(bytes, gpu.seconds_of([&] { gpu.upload(buffer, pinned); })));
 }
 
-void test_free_memory(GpuContext& gpu, double share, LocalResult& result) {
-  auto left = static_cast<std::size_t>(share * static_cast<double>(gpu.free_bytes()));
+void test_free_memory(GpuContext& gpu, const LocalTask& task, LocalResult& result) {
+  auto left = static_cast<std::size_t>(task.share_of_free_memory * static_cast<double>(gpu.free_bytes()));
+  // Taking most of the host's memory could freeze the machine.
+  if (gpu.is_integrated()) left = std::min(left, task.memory_bytes);
   const auto size = std::min(memory_block, left / 2 / 16 * 16);
   std::vector<Buffer> blocks;
   try {
@@ -166,7 +168,7 @@ void run_full_checks(GpuContext& gpu, const LocalTask& task, LocalResult& result
   if (task.share_of_free_memory == 0) return;
   attempt("the cuBLAS test", result, [&] { burn(gpu, task, result); });
   attempt("the copy from the host", result, [&] { time_upload(gpu, task.memory_bytes, result); });
-  attempt("the test of free memory", result, [&] { test_free_memory(gpu, task.share_of_free_memory, result); });
+  attempt("the test of free memory", result, [&] { test_free_memory(gpu, task, result); });
 }
 
 }  // namespace gpulaunch::kernels

@@ -1,5 +1,7 @@
 #include "kernels/rank_probe.hpp"
 
+#include <dlfcn.h>
+
 #include "kernels/communicator.hpp"
 
 namespace gpulaunch::kernels {
@@ -8,8 +10,9 @@ namespace {
 // NCCL makes its connections in the first collective, and uses another protocol for small ones.
 constexpr std::size_t first_pass_bytes = 64U << 10U;
 constexpr std::size_t neighbour_bytes = 8U << 20U;
+constexpr std::size_t enough_for_nccl = 1U << 30U;
 constexpr int timed_passes = 3;
-constexpr auto parting_patience = 2s;
+constexpr auto closing_timeout = 2s;
 // Each rank keeps a connection, with its buffers, to every other.
 constexpr int most_ranks_in_all_to_all = 256;
 
@@ -41,7 +44,9 @@ class CollectiveChecks {
     }
     nccl_.join(gpu_, *id, task_.rank, task_.ranks);
     all_reduce(std::min(first_pass_bytes, task_.bytes));
-    result_.seconds = fastest_of(task_.passes, [&] { return all_reduce(task_.bytes); });
+    if (task_.sweep) pass_seconds_ = agree_on(all_reduce(task_.bytes));
+    const int passes = static_cast<int>(std::clamp(task_.sweep_seconds / pass_seconds_, 1.0, 1.0 * task_.passes));
+    result_.seconds = fastest_of(task_.sweep ? passes : task_.passes, [&] { return all_reduce(task_.bytes); });
     if (task_.neighbour_distance > 0) time_neighbours();
     if (task_.sweep) sweep();
   }
@@ -52,7 +57,7 @@ class CollectiveChecks {
     if (task_.ranks == 1 || result_.status == RankStatus::abandoned) return true;
     const auto bytes = std::min(first_pass_bytes, task_.bytes);
     try {
-      nccl_.all_reduce(input_.slice(0, bytes), output_.slice(0, bytes), Clock::now() + parting_patience);
+      nccl_.all_reduce(input_.slice(0, bytes), output_.slice(0, bytes), Clock::now() + closing_timeout);
     } catch (const NcclFailure&) {
       return false;
     }
@@ -81,6 +86,16 @@ class CollectiveChecks {
     if (is_checking()) gpu_.check("check_sums", output, pattern);
     judge("all-reduce");
     return seconds;
+  }
+
+  // The mean of the ranks' times, so that all plan the same passes.
+  double agree_on(double seconds) {
+    std::array<Word, 4> words{static_cast<Word>(std::min(seconds, 30.0) * 1e3)};
+    const auto [input, output] = std::pair(input_.slice(0, sizeof words), output_.slice(0, sizeof words));
+    gpu_.upload(input, words.data());
+    nccl_.all_reduce(input, output);
+    gpu_.download(words.data(), output);
+    return std::max(words.front() / 1e3 / task_.ranks, 1e-3);
   }
 
   double redistribute(std::size_t share, bool to_each_its_own) {
@@ -112,6 +127,8 @@ class CollectiveChecks {
       const auto share = most / task_.ranks / 16 * 16;
       const auto bytes = share * task_.ranks;
       if (share == 0) break;
+      const double pass = pass_seconds_ * static_cast<double>(most) / static_cast<double>(task_.bytes);
+      if (3 * timed_passes * pass > task_.sweep_seconds) continue;
       result_.sweep.push_back({"all_reduce", bytes, fastest_of(timed_passes, [&] { return all_reduce(bytes); })});
       result_.sweep.push_back(
           {"all_gather", bytes, fastest_of(timed_passes, [&] { return redistribute(share, false); })});
@@ -128,7 +145,23 @@ class CollectiveChecks {
   Buffer input_;
   Buffer output_;
   Word pass_ = 0;
+  double pass_seconds_ = 1;  // of a full-size all-reduce
 };
+
+void run_collectives(CollectiveChecks& collectives, const GpuContext& gpu, const Meeting& meet) {
+  try {
+    collectives.run(meet);
+  } catch (const NcclFailure& failure) {
+    // Only the driver's figure shows a busy GPU: NCCL also says "out of memory" when a switch has no multicast slot.
+    if (!failure.is_cudas() || gpu.free_bytes() >= enough_for_nccl) throw;
+    throw CudaFailure(CUDA_ERROR_OUT_OF_MEMORY, "a GPU's memory is in use");
+  }
+}
+
+// A plugin that needs it says so itself.
+void load_if_possible(const std::string& library) {
+  if (!library.empty()) ::dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL);
+}
 
 void check_gpu(const RankTask& task, const Meeting& meet, std::atomic<int>& progress, RankResult& result) {
   GpuContext gpu(task.device);
@@ -140,8 +173,9 @@ void check_gpu(const RankTask& task, const Meeting& meet, std::atomic<int>& prog
   }
   if (result.unchecked.empty()) run_quick_checks(gpu, task.local, result.local);
   if (!task.nccl.empty()) {
+    load_if_possible(task.cuda_runtime);
     CollectiveChecks collectives(task, gpu, result, progress);
-    collectives.run(meet);
+    run_collectives(collectives, gpu, meet);
     if (!collectives.part()) {
       if (task.local.burn_seconds > 0)
         result.local.skipped.emplace_back("the GPU's long tests: another rank left NCCL early");

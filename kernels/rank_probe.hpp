@@ -19,8 +19,16 @@ struct RankTask {
   int neighbour_distance = 0;  // in ranks, to the same GPU of the next host; 0 not to time it
   bool sweep = false;
   LocalTask local;
+  double sweep_seconds = 0;  // on a slow network, the passes and the sweep are each cut down to about this
+  std::string cuda_runtime;  // to load before NCCL
+  std::string setting;       // NAME=value, for NCCL to try
 };
-GPULAUNCH_SPARSE_JSON(RankTask, nccl, device, rank, ranks, bytes, passes, neighbour_distance, sweep, local)
+GPULAUNCH_SPARSE_JSON(RankTask, nccl, device, rank, ranks, bytes, passes, neighbour_distance, sweep, local,
+                      sweep_seconds, cuda_runtime, setting)
+
+// A rank's progress in ncclCommInitRank, and once its first collective has made its connections.
+inline constexpr int joining = 1;
+inline constexpr int under_way = 3;
 
 enum class RankStatus {
   ok,
@@ -57,9 +65,12 @@ struct RankResult {
   // For one that timed out
   int progress = 0;
   bool frozen = false;  // its process is stopped
+  double idle_seconds = 0;
+  // For one that failed
+  Strings nccl_warnings;
 };
 GPULAUNCH_SPARSE_JSON(RankResult, status, rank, problem, unchecked, nccl_version, seconds, neighbour_bits_per_second,
-                      sweep, local, progress, frozen)
+                      sweep, local, progress, frozen, idle_seconds, nccl_warnings)
 
 // Called once the rank is ready, with NCCL's unique id on rank 0. Returns rank 0's, or nothing to call the check off.
 using Meeting = std::function<std::optional<std::string>(const std::string& own_id)>;

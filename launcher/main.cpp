@@ -3,17 +3,17 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/cli/help.hpp"
-#include "launcher/inventory/gpus.hpp"
+#include "launcher/commands/builtin_plugins.hpp"
+#include "launcher/commands/commands.hpp"
+#include "launcher/commands/run.hpp"
 #include "launcher/inventory/machine.hpp"
 #include "launcher/inventory/snapshot.hpp"
-#include "launcher/inventory/system.hpp"
+#include "launcher/node/discovery.hpp"
+#include "launcher/placement/remote.hpp"
 #include "launcher/process/probe.hpp"
 #include "launcher/process/spawn.hpp"
 #include "launcher/report/termination_log.hpp"
-#include "launcher/starter/launch.hpp"
-#include "launcher/starter/remote.hpp"
-#include "launcher/tools/tools.hpp"
-#include "plugins/builtin.hpp"
+#include "launcher/server/server_process.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -21,13 +21,9 @@ namespace {
 [[noreturn]] void run_probe(const std::string& name) {
   const auto builtins = builtin_plugins();
   if (const auto* plugin = find_by(builtins, &BuiltinPlugin::name, name)) {
-    serve_plugin(*plugin);
+    plugin->serve();
   } else {
-    auto agent = JsonLines::standard();
-    const auto query = agent.receive().value_or(Json::object());
-    const auto env = current_environment();
-    agent.send(name == "gpus" ? Json(discover_gpus(env, from_seconds(query.value("fabric_seconds", 0.0))))
-                              : Json(discover_system(query.get<SystemQuery>(), env)));
+    serve_discovery(name);
   }
   // Vendor libraries' exit handlers are slow, and can hang.
   ::_exit(exit_status::success);
@@ -42,7 +38,11 @@ void check_sources(const Settings& settings) {
     throw UsageError(text("--sysroot: {} is not a snapshot: it has no sys directory", settings.sysroot));
 }
 
-int print(const std::string& content) { return write_all(STDOUT_FILENO, content) == 0 ? 0 : 1; }
+int print(const std::string& content) {
+  const int error = write_all(STDOUT_FILENO, content);
+  if (error != 0) throw LaunchError(exit_status::output_failed, "cannot write to stdout: " + error_text(error));
+  return exit_status::success;
+}
 
 int run(Invocation invocation) {
   auto arguments = parse_arguments(invocation.words);
@@ -59,12 +59,12 @@ int run(Invocation invocation) {
   auto settings = make_settings(std::move(arguments), std::move(configuration), env);
   check_sources(settings);
   raise_memlock_limit();
-  log::route_to([](const std::string& line) { write_all(STDERR_FILENO, line); }, settings.verbosity);
+  log::set_verbosity(settings.reports.verbosity);
   if (settings.tool == Tool::topo) return print(show_topology(settings, env));
   if (settings.tool == Tool::snapshot) return print(take_snapshot(settings, builtin_plugins(), env));
   // The starter has read it, and the file may be on that machine alone.
-  if (invocation.over_ssh) settings.rendezvous.token_file.reset();
-  settings.rendezvous.token = read_token(settings.rendezvous, env);
+  if (invocation.over_ssh) settings.token_file.reset();
+  settings.rendezvous.token = read_token(settings.token_file, env);
   if (settings.tool == Tool::status) return print(show_status(settings, env));
   if (settings.tool == Tool::server) serve_jobs(settings);
   return launch(std::move(settings), builtin_plugins(), env, std::move(invocation));
@@ -73,6 +73,7 @@ int run(Invocation invocation) {
 int dispatch(const Strings& words) {
   if (words.size() == 2 && words.front() == probe_argument) run_probe(words.back());
   const auto only_word = words.size() == 1 ? words.front() : "";
+  if (only_word == server_argument) serve_hosted_job();
   if (only_word == remote::identity_argument) return print(remote::identity_of(remote::own_program()) + '\n');
   Invocation invocation{words};
   if (only_word == remote::node_argument) {
@@ -91,12 +92,10 @@ int main(int argc, char** argv) {
   try {
     reserve_standard_descriptors();
     return dispatch({argv + 1, argv + argc});
-  } catch (const LaunchError& error) {
+  } catch (const std::exception& thrown) {
+    const auto error = as_launch_error(thrown);
     log::error(error.what());
     write_termination_log(current_environment(), error.what());
     return error.status();
-  } catch (const std::exception& error) {
-    log::error(text("internal error: {}", error.what()));
-    return exit_status::internal_error;
   }
 }

@@ -1,13 +1,13 @@
 #include "bench/swarm/simulated_node.hpp"
 
 #include "launcher/base/ranges.hpp"
-#include "plugins/cuda_compat/stack.hpp"
-#include "plugins/health/collective.hpp"
 #include "plugins/health/trials.hpp"
+#include "plugins/libs/collective.hpp"
+#include "plugins/libs/stack.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 #include "plugins/network/isolated.hpp"
 #include "plugins/network/ucx.hpp"
 #include "plugins/network/verbs.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
 
 namespace gpulaunch::swarm {
 namespace {
@@ -28,7 +28,7 @@ std::vector<RdmaPort> infiniband_ports() {
   return ports;
 }
 
-cuda_compat::Stack software() {
+Stack software() {
   return {.framework = "torch 2.11.0+cu130",
           .cuda = "13.0",
           .needs_cuda = true,
@@ -47,8 +47,8 @@ cuda_compat::Stack software() {
           .modules = {"flash_attn_2_cuda", "torchvision", "transformer_engine_torch"}};
 }
 
-health::CollectiveResult collective_result(const health::CollectiveTask& task) {
-  health::CollectiveResult result;
+CollectiveResult collective_result(const CollectiveTask& task) {
+  CollectiveResult result;
   result.choices = {.network = "IB",
                     .transports = {"P2P", "NET/IB/GDRDMA"},
                     .bootstrap_interface = "eth0",
@@ -123,7 +123,7 @@ StepReport SimulatedNode::answer(const Order& order) const {
   if (order.step == Step::audit) result["cuda_compat"] = dump_json(software());
   if (order.step != Step::measure) return report;
   if (task.contains("gpus")) {
-    result = collective_result(task.get<health::CollectiveTask>());
+    result = collective_result(task.get<CollectiveTask>());
   } else if (task.contains("verbs")) {
     const auto verbs = task.at("verbs").get<network::VerbsTask>();
     result = network::Isolated{network::VerbsResult{std::vector(verbs.incoming.size(), network::Arrival::whole),

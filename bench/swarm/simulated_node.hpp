@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/agent/payloads.hpp"
+#include "launcher/checks/payloads.hpp"
 
 namespace gpulaunch::swarm {
 

@@ -28,3 +28,8 @@ spec:
                   resources:
                     limits:
                       nvidia.com/gpu: 8
+                  volumeMounts:
+                    - {name: shm, mountPath: /dev/shm}
+              volumes:
+                - name: shm
+                  emptyDir: {medium: Memory}

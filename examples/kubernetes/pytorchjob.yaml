@@ -17,6 +17,11 @@ spec:
               resources:
                 limits:
                   nvidia.com/gpu: 8
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: shm
+              emptyDir: {medium: Memory}
     Worker:
       replicas: 2
       template: *pod

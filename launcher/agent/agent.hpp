@@ -1,22 +1,33 @@
 #pragma once
 
-#include <vector>
-
 #include "launcher/base/fd.hpp"
-#include "launcher/cli/settings.hpp"
-#include "launcher/placement/gpu_share.hpp"
-#include "launcher/placement/placement.hpp"
+#include "launcher/base/files.hpp"
+#include "launcher/model/placement.hpp"
 #include "launcher/process/console.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch {
 
+// A node's temporary directories. Its agent removes them, or else its keeper.
+struct NodeDirectories {
+  explicit NodeDirectories(const Environment& env);
+  void remove() const;
+
+  TemporaryPath scratch;
+  TemporaryPath logs;  // kept if the workers left files there
+};
+
 struct AgentSetup {
-  const Settings& settings;
+  NodeSettings node;
+  const RendezvousSettings& rendezvous;
+  const OutputSettings& output;
+  const ReportSettings& reports;
   const Placement& placement;
   const std::vector<BuiltinPlugin>& builtins;
   Console& console;
   Environment env;
   LocalNode local;
+  NodeDirectories directories;
   Fd keeper;
   Fd listener;
   Fd metrics;

@@ -2,9 +2,10 @@
 
 #include <system_error>
 
-#include "launcher/base/socket.hpp"
-#include "launcher/base/status.hpp"
+#include "launcher/base/log.hpp"
+#include "launcher/base/ranges.hpp"
 #include "launcher/inventory/devices.hpp"
+#include "launcher/server/server_process.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -17,38 +18,30 @@ constexpr Duration longest_retry_pause = 500ms;
 constexpr Duration greeting_time = 20s;
 constexpr Duration local_greeting_time = 2s;
 constexpr Duration regreeting_time = 5s;
-
-class PortBusy : public LaunchError {
- public:
-  explicit PortBusy(int port)
-      : LaunchError(exit_status::job_broken,
-                    text("port {} is already in use on {}. Stop what is using it, or give this job another port", port,
-                         host_name())) {}
-};
+constexpr int max_collisions = 8;
 
 std::string first_label(const std::string& name) { return lower(name.substr(0, name.find('.'))); }
 
 }  // namespace
 
-Fd listen_for_nodes(const std::string& address, int port) {
-  try {
-    return listen_on(address, port);
-  } catch (const std::system_error& error) {
-    if (error.code() == std::errc::address_in_use) throw PortBusy(port);
-    throw LaunchError(exit_status::job_broken, text("cannot listen on port {}: {}", port, error.code().message()));
-  }
-}
+ServerLink::ServerLink(Loop& loop, const Placement& placement, const RendezvousSettings& settings, Fd listener,
+                       StartServer start_server)
+    : loop_(loop),
+      placement_(placement),
+      settings_(settings),
+      port_(placement.port),
+      listener_(std::move(listener)),
+      start_server_(std::move(start_server)),
+      hosting_settled_(placement.one_machine || placement.hosting == Hosting::leave_to_others) {}
 
-ServerLink::ServerLink(Loop& loop, const Placement& placement, message::Terms terms, const RendezvousSettings& settings,
-                       Fd listener)
-    : loop_(loop), placement_(placement), terms_(std::move(terms)), settings_(settings), port_(placement.port) {
-  hosting_settled_ = placement.one_machine || placement.hosting == Hosting::leave_to_others;
-  if (listener) server_.emplace(loop_, std::move(listener), terms_, settings_.token, settings_.store_clients);
+void ServerLink::host(Fd listener) {
+  start_server_(std::move(listener));
+  is_host_ = true;
 }
 
 std::vector<int> ServerLink::possible_ports() const {
   std::vector<int> ports{port_};
-  for (const int port : server_ ? std::vector<int>() : placement_.other_ports) add_once(ports, port);
+  for (const int port : is_host_ ? std::vector<int>() : placement_.other_ports) add_once(ports, port);
   return ports;
 }
 
@@ -77,8 +70,7 @@ void ServerLink::listen() {
   hosting_settled_ = true;
   for (const int port : possible_ports()) {
     try {
-      server_.emplace(loop_, listen_for_nodes(placement_.loopback_only ? placement_.host : "", port), terms_,
-                      settings_.token, settings_.store_clients);
+      host(listen_for_nodes(placement_.loopback_only ? placement_.host : "", port));
       port_ = port;
       break;
     } catch (const PortBusy&) {
@@ -86,28 +78,30 @@ void ServerLink::listen() {
     }
   }
   // Another node of this job may have got there first. If it is anything else, connect() will say so.
-  port_was_busy_ = !server_;
+  port_was_busy_ = !is_host_;
 }
 
 // Where there are several ports, what answers on one may be another job.
-Async<Connection> ServerLink::dial(Duration patience) {
+Async<ServerConnection> ServerLink::dial(Duration timeout) {
   const Strings targets = listens_in_doubt() ? Strings{"127.0.0.1"} : addresses_;
-  const Caller caller{settings_.token, {terms_.run_id, id_, ++dials_}};
+  const Credentials credentials{settings_.token, {placement_.run_id, id_, ++dials_}};
   const auto ports = possible_ports();
-  Connection first;
+  ServerConnection first;
   for (const int port : ports) {
-    auto connection = co_await dial_server(loop_, targets, port, caller, patience);
+    auto connection = co_await dial_server(loop_, targets, port, credentials, timeout);
     if (ports.size() == 1) co_return connection;
-    if (connection.channel && connection.welcome.run_id == terms_.run_id) {
+    if (connection.channel && connection.welcome.run_id == placement_.run_id) {
       port_ = port;
       co_return connection;
     }
     if (first.problem.empty()) first.problem = connection.channel ? "another job listens there" : connection.problem;
+    first.nobody_listens = first.nobody_listens || connection.nobody_listens;
   }
   co_return first;
 }
 
 Async<> ServerLink::host_if_ours() {
+  if (listener_) host(std::move(listener_));
   if (hosting_settled_) co_return;
   co_await resolve();
   if (endpoint_is_ours_ || (placement_.hosting == Hosting::always && placement_.one_command)) {
@@ -120,38 +114,48 @@ Async<> ServerLink::host_if_ours() {
   }
 }
 
-Async<Connection> ServerLink::reconnect() {
+Async<ServerConnection> ServerLink::reconnect() {
   // A standalone server may come back at another address, and a name server's outage must not hide the old one.
   const auto known = addresses_;
-  if (!server_) co_await resolve();
+  if (!is_host_) co_await resolve();
   if (addresses_.empty()) addresses_ = known;
-  const Caller caller{settings_.token, {terms_.run_id, id_, ++dials_}};
+  const Credentials credentials{settings_.token, {placement_.run_id, id_, ++dials_}};
   const auto targets = listens_in_doubt() ? Strings(1, "127.0.0.1") : addresses_;
-  co_return co_await dial_server(loop_, targets, port_, caller, regreeting_time);
+  co_return co_await dial_server(loop_, targets, port_, credentials, regreeting_time);
 }
 
-Async<Connection> ServerLink::connect(Instant deadline) {
+Async<ServerConnection> ServerLink::connect(Instant deadline) {
   auto next_notice = Clock::now() + first_notice;
+  int collisions = 0;
   for (Duration pause = 5ms;; pause = std::min(2 * pause, longest_retry_pause)) {
     if (!hosting_settled_) {
       co_await host_if_ours();
-    } else if (!server_ || placement_.one_machine) {
+    } else if (!is_host_ || placement_.one_machine) {
       co_await resolve();
     }
     // A stranger that never answers must not hide the next port for long.
     const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && pause < longest_retry_pause);
     const auto connection = co_await dial(is_brief ? local_greeting_time : greeting_time);
     if (connection.channel) {
+      if (connection.welcome.release != GPULAUNCH_VERSION)
+        throw LaunchError(exit_status::job_broken, describe_releases(connection.welcome.release, GPULAUNCH_VERSION));
       port_was_busy_ = false;
       co_return connection;
     }
     if (connection.refused)
       throw LaunchError(exit_status::job_broken,
                         text("the job at {} refused this node: {}", endpoint(), connection.problem));
-    if (port_was_busy_) throw PortBusy(placement_.port);
+    if (port_was_busy_) {
+      // Two nodes that begin to listen at the same moment can both be turned down.
+      if (!connection.nobody_listens || ++collisions > max_collisions) throw PortBusy(placement_.port);
+      log::debug(text("port {} is busy, and nothing listens there", port_));
+      hosting_settled_ = false;
+      co_await pause_for(loop_, 1ms * (random_number() % 200));
+      continue;
+    }
     if (Clock::now() >= deadline) {
       throw LaunchError(exit_status::job_broken, text("the job did not form within {:g} s: cannot reach {} ({})",
-                                                      terms_.join_seconds, endpoint(), connection.problem));
+                                                      settings_.join_seconds, endpoint(), connection.problem));
     }
     if (Clock::now() >= next_notice) {
       const bool by_rank = placement_.hosting == Hosting::leave_to_others && placement_.node_rank;

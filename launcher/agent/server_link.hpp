@@ -2,55 +2,52 @@
 
 #include <memory>
 #include <optional>
-
-#include "launcher/placement/placement.hpp"
-#include "launcher/rendezvous/dial.hpp"
-#include "launcher/rendezvous/server.hpp"
+#include "launcher/model/placement.hpp"
+#include "launcher/protocol/handshake.hpp"
 
 namespace gpulaunch {
 
-// Finds the job's rendezvous server, or becomes it.
+// Finds the job's rendezvous server, or has it started here.
 class ServerLink {
  public:
+  using StartServer = std::function<void(Fd listener)>;
+
   // `listener` is set for the node that hosts a job on one machine.
-  ServerLink(Loop& loop, const Placement& placement, message::Terms terms, const RendezvousSettings& settings,
-             Fd listener);
+  ServerLink(Loop& loop, const Placement& placement, const RendezvousSettings& settings, Fd listener,
+             StartServer start_server);
 
   // Starts the server, if it falls to this node. May be repeated: a name can take a while to resolve.
   Async<> host_if_ours();
   // Keeps trying until the deadline, and says what it is waiting for. Throws LaunchError.
-  Async<Connection> connect(Instant deadline);
+  Async<ServerConnection> connect(Instant deadline);
   // One try, for a node whose job has formed.
-  Async<Connection> reconnect();
+  Async<ServerConnection> reconnect();
 
-  // Null unless this node hosts it.
-  Server* server() { return server_ ? &*server_ : nullptr; }
   [[nodiscard]] std::string endpoint() const { return host_and_port(placement_.host, port_); }
   [[nodiscard]] int port() const { return port_; }
   // We listen because we are node rank 0, yet the others were told to dial an address that is not ours.
-  [[nodiscard]] bool listens_in_doubt() const { return server_ && !endpoint_is_ours_; }
+  [[nodiscard]] bool listens_in_doubt() const { return is_host_ && !endpoint_is_ours_; }
 
  private:
   Async<> resolve();
   void listen();
+  void host(Fd listener);
   [[nodiscard]] std::vector<int> possible_ports() const;
-  Async<Connection> dial(Duration patience);
+  Async<ServerConnection> dial(Duration timeout);
 
   Loop& loop_;
   const Placement& placement_;
-  message::Terms terms_;
   const RendezvousSettings& settings_;
   int port_;
   MemberId id_ = random_number();
   int dials_ = 0;
-  std::optional<Server> server_;
+  Fd listener_;
+  StartServer start_server_;
+  bool is_host_ = false;
   Strings addresses_;
   bool endpoint_is_ours_ = false;
   bool hosting_settled_ = false;
   bool port_was_busy_ = false;
 };
-
-// Throws LaunchError, which names a busy port.
-Fd listen_for_nodes(const std::string& address, int port);
 
 }  // namespace gpulaunch

@@ -1,6 +1,8 @@
 #include "launcher/base/async.hpp"
 
-#include <thread>
+#include <boost/asio/bind_cancellation_slot.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/this_coro.hpp>
 
 namespace gpulaunch {
 
@@ -10,9 +12,37 @@ void start(Loop& loop, Async<> coroutine) {
   });
 }
 
+void run_for_ever(Loop& loop, Async<> main, const std::function<void(const std::exception&)>& on_error) {
+  asio::co_spawn(loop, std::move(main), [](const std::exception_ptr& /*error*/) { std::abort(); });
+  while (true) {
+    try {
+      loop.run();
+    } catch (const std::exception& error) {
+      on_error(error);
+    }
+  }
+}
+
 Async<> pause_for(Loop& loop, Duration duration) {
   asio::steady_timer timer(loop, duration);
   co_await timer.async_wait(asio::use_awaitable);
+}
+
+Async<> throw_if_cancelled() { co_return; }
+
+Async<> with_cleanup(Async<> body, Async<> cleanup) {
+  std::exception_ptr error;
+  try {
+    co_await std::move(body);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  const bool was_throwing = co_await asio::this_coro::throw_if_cancelled();
+  co_await asio::this_coro::throw_if_cancelled(false);
+  co_await std::move(cleanup);
+  co_await asio::this_coro::throw_if_cancelled(was_throwing);
+  if (error) std::rethrow_exception(error);
+  co_await throw_if_cancelled();
 }
 
 void Condition::notify() {
@@ -34,40 +64,32 @@ Async<bool> Condition::wait_for(const bool& flag, Instant deadline) {
   co_return flag;
 }
 
-struct Completion::State {
-  explicit State(Loop& owner) : loop(owner), changed(owner) {}
-  Loop& loop;
-  Condition changed;
-  bool done = false;
-};
-
-Completion::Completion(Loop& loop) : state_(std::make_shared<State>(loop)) {}
-
-std::function<void()> Completion::callback() const {
-  return [state = state_] {
-    asio::post(state->loop, [state] {
-      state->done = true;
-      state->changed.notify();
+void Scope::start(Async<> coroutine) {
+  const auto entry = running_.emplace(running_.end());
+  const auto on_end = [this, entry](const std::exception_ptr& error) {
+    // A turn later, when the coroutine no longer uses its signal.
+    asio::post(loop_, [this, entry, error = entry->is_cancelled ? nullptr : error] {
+      running_.erase(entry);
+      ended_.notify();
+      if (error) std::rethrow_exception(error);
     });
   };
+  asio::co_spawn(loop_, std::move(coroutine), asio::bind_cancellation_slot(entry->signal.slot(), on_end));
 }
 
-Async<bool> Completion::wait(Instant deadline) { return state_->changed.wait_for(state_->done, deadline); }
+void Scope::cancel() {
+  for (auto& entry : running_) {
+    if (!std::exchange(entry.is_cancelled, true)) entry.signal.emit(asio::cancellation_type::terminal);
+  }
+}
 
-Async<bool> run_blocking(Loop& loop, std::function<void()> work, Instant deadline) {
-  Completion completion(loop);
-  const auto error = std::make_shared<std::exception_ptr>();
-  std::thread([work = std::move(work), error, done = completion.callback()] {
-    try {
-      work();
-    } catch (...) {
-      *error = std::current_exception();
-    }
-    done();
-  }).detach();
-  const bool finished = co_await completion.wait(deadline);
-  if (finished && *error) std::rethrow_exception(*error);
-  co_return finished;
+Async<> Scope::wait(Instant deadline) {
+  while (!running_.empty() && Clock::now() < deadline) co_await ended_.wait(deadline);
+}
+
+Async<> Scope::close() {
+  cancel();
+  co_await wait();
 }
 
 void Alarm::set(Instant when, std::function<void()> action) {

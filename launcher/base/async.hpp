@@ -1,8 +1,5 @@
 #pragma once
 
-// Boost 1.74's awaitable.hpp uses std::exchange without including its header.
-#include <utility>
-
 #include <boost/asio/awaitable.hpp>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/io_context.hpp>
@@ -18,9 +15,15 @@
 #include <list>
 #include <memory>
 
+#include <boost/asio/cancellation_signal.hpp>
 #include "launcher/base/time.hpp"
 
-// GCC 12 destroys a braced or lambda temporary twice when it stands inside a co_await expression. Name it first.
+// GCC takes Asio's own allocation of a coroutine's frame for a mismatch, wherever it inlines only one half of it.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmismatched-new-delete"
+#endif
+
+// GCC 12 destroys a braced, lambda or conditional temporary twice inside a co_await expression. Name it first.
 
 namespace gpulaunch {
 
@@ -34,9 +37,28 @@ using Async = asio::awaitable<Result>;
 // The completion token that reports into `error` instead of throwing.
 inline auto into(ErrorCode& error) { return asio::redirect_error(asio::use_awaitable, error); }
 
-// Runs a coroutine beside the others. An exception that it lets out leaves Loop::run.
+// Runs a coroutine that owns all that it touches, and that nobody waits for. Its exception leaves Loop::run.
 void start(Loop& loop, Async<> coroutine);
+// Runs a process's main coroutine, which ends by exiting and must not throw. Every other exception goes to `on_error`.
+[[noreturn]] void run_for_ever(Loop& loop, Async<> main, const std::function<void(const std::exception&)>& on_error);
 Async<> pause_for(Loop& loop, Duration duration);
+
+// Cancellation is Asio's: the wait in progress ends, and every later co_await throws. This one does nothing else.
+Async<> throw_if_cancelled();
+// Runs `cleanup` to its end however `body` ends: by return, by exception or by cancellation.
+Async<> with_cleanup(Async<> body, Async<> cleanup);
+
+template <class Action>
+class OnExit {
+ public:
+  explicit OnExit(Action action) : action_(std::move(action)) {}
+  OnExit(const OnExit&) = delete;
+  OnExit& operator=(const OnExit&) = delete;
+  ~OnExit() { action_(); }
+
+ private:
+  Action action_;
+};
 
 // A condition variable for coroutines on one loop.
 class Condition {
@@ -53,22 +75,33 @@ class Condition {
   std::list<std::weak_ptr<asio::steady_timer>> waiters_;
 };
 
-// Something that another thread finishes and a coroutine waits for.
-class Completion {
+// Owns coroutines, and through their frames the processes that they started. It must outlive them.
+class Scope {
  public:
-  explicit Completion(Loop& loop);
-  // Safe to call on any thread, also after the wait has ended.
-  [[nodiscard]] std::function<void()> callback() const;
-  Async<bool> wait(Instant deadline);
+  explicit Scope(Loop& loop) : loop_(loop), ended_(loop) {}
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() = default;
+
+  // The coroutine's exception leaves Loop::run, unless it was cancelled.
+  void start(Async<> coroutine);
+  // Those that run now.
+  void cancel();
+  // Until none is left.
+  Async<> wait(Instant deadline = never);
+  // Cancels, and waits.
+  Async<> close();
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
-};
+  struct Entry {
+    asio::cancellation_signal signal;
+    bool is_cancelled = false;
+  };
 
-// Runs work that may block on a slow file system or name server on a thread of its own, and rethrows its exception.
-// False when the deadline came first. The work then goes on, so it must own all that it touches.
-Async<bool> run_blocking(Loop& loop, std::function<void()> work, Instant deadline = never);
+  Loop& loop_;
+  Condition ended_;
+  std::list<Entry> running_;
+};
 
 // One pending call; setting it again replaces the last.
 class Alarm {

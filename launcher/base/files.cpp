@@ -11,16 +11,36 @@
 #include <system_error>
 
 #include "launcher/base/fd.hpp"
+#include "launcher/base/ranges.hpp"
 
 namespace gpulaunch {
 namespace {
 
 std::string random_suffix() { return text("{:08x}", std::random_device()()); }
 
-void write_file(const fs::path& path, std::string_view content, int flags) {
-  const Fd file(checked(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666), "open"));
-  if (const int error = write_all(file.get(), content); error != 0) {
-    throw std::system_error(error, std::generic_category());
+Fd open_to_write(const fs::path& path, int flags) {
+  return Fd(
+      checked(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666), "cannot open " + path.string()));
+}
+
+void write_content(const Fd& file, std::string_view content) {
+  if (const int error = write_all(file.get(), content); error != 0)
+    throw std::system_error(error, std::generic_category(), "cannot write a file");
+}
+
+void write_and_rename(const fs::path& path, std::string_view content) {
+  const fs::path draft = path.string() + "." + random_suffix();
+  try {
+    const auto file = open_to_write(draft, O_EXCL);
+    if (struct stat old{}; ::stat(path.c_str(), &old) == 0) {
+      std::ignore = ::fchown(file.get(), old.st_uid, old.st_gid);
+      ::fchmod(file.get(), old.st_mode & ALLPERMS);
+    }
+    write_content(file, content);
+    fs::rename(draft, path);
+  } catch (const std::system_error&) {
+    ::unlink(draft.c_str());
+    throw;
   }
 }
 
@@ -47,17 +67,16 @@ void replace_file(const fs::path& path, std::string_view content) {
   std::error_code ignored;
   // Renaming over /dev/stdout, a pipe or a link would replace it instead of writing to it.
   if (const auto status = fs::symlink_status(path, ignored); fs::exists(status) && !fs::is_regular_file(status)) {
-    write_file(path, content,
-               fs::is_regular_file(path, ignored) && !path.string().starts_with("/dev/") ? O_TRUNC : O_APPEND);
+    const bool is_file = fs::is_regular_file(path, ignored) && !path.string().starts_with("/dev/");
+    write_content(open_to_write(path, is_file ? O_TRUNC : O_APPEND), content);
     return;
   }
-  const fs::path draft = path.string() + "." + random_suffix();
   try {
-    write_file(draft, content, O_EXCL);
-    fs::rename(draft, path);
-  } catch (const std::system_error&) {
-    fs::remove(draft, ignored);
-    throw;
+    write_and_rename(path, content);
+  } catch (const std::system_error& error) {
+    // The directory may be closed to us, the file a mount of its own, or its name too long for the draft's suffix.
+    if (!has(std::array{EACCES, EPERM, EROFS, EBUSY, ENAMETOOLONG}, error.code().value())) throw;
+    write_content(open_to_write(path, O_TRUNC), content);
   }
 }
 
@@ -101,21 +120,38 @@ fs::path make_unique_directory(const fs::path& parent, const std::string& prefix
   }
 }
 
-TemporaryDirectory::TemporaryDirectory(const Environment& env, const std::string& prefix) {
+std::vector<fs::path> temporary_parents(const Environment& env) {
+  std::vector<fs::path> parents;
+  std::error_code ignored;
   for (const auto& parent : {value_of(env, "TMPDIR"), std::string("/tmp"), std::string("/dev/shm")}) {
-    if (parent.empty()) continue;
-    try {
-      path_ = make_unique_directory(fs::absolute(parent), prefix);
-      return;
-    } catch (const std::system_error&) {
-      continue;
-    }
+    if (!parent.empty()) add_once(parents, fs::absolute(parent, ignored));
   }
+  return parents;
 }
 
-TemporaryDirectory::~TemporaryDirectory() {
+bool is_own_directory(const fs::path& path) {
+  struct stat status{};
+  return ::lstat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == ::geteuid();
+}
+
+TemporaryPath::TemporaryPath(const Environment& env, const std::string& prefix) : candidates_(temporary_parents(env)) {
+  const auto name = prefix + random_suffix();
+  for (auto& path : candidates_) path /= name;
+}
+
+fs::path TemporaryPath::make() const {
+  const auto* made = find_by(candidates_, [](const fs::path& path) { return ::mkdir(path.c_str(), 0700); }, 0);
+  return made != nullptr ? *made : fs::path();
+}
+
+fs::path TemporaryPath::find() const {
+  const auto* found = find_by(candidates_, is_own_directory, true);
+  return found != nullptr ? *found : fs::path();
+}
+
+void TemporaryPath::remove() const {
   std::error_code ignored;
-  if (!kept_ && !path_.empty()) fs::remove_all(path_, ignored);
+  if (const auto path = find(); !path.empty()) fs::remove_all(path, ignored);
 }
 
 }  // namespace gpulaunch

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 std::optional<std::string> read_file(const fs::path& path, std::size_t limit = 16U << 20U);
 // A one-line sysfs or procfs value, trimmed; empty when unreadable.
 std::string read_attribute(const fs::path& path);
-// Readers never see half a file. Throws std::system_error.
+// Keeps its mode. Readers never see half a file, unless it can only be written in place. Throws std::system_error.
 void replace_file(const fs::path& path, std::string_view content);
 
 // In natural order; empty when the directory cannot be read.
@@ -29,21 +29,24 @@ std::optional<fs::path> find_on_path(const std::string& name, const Environment&
 // Makes PARENT/PREFIXxxxxxxxx with mode 0700. Throws std::system_error.
 fs::path make_unique_directory(const fs::path& parent, const std::string& prefix);
 
-// A private directory that is removed with all it holds, unless kept.
-class TemporaryDirectory {
+// The name of a private temporary directory. It is chosen before a fork, so that whichever process survives can remove
+// the directory.
+class TemporaryPath {
  public:
-  // The path is empty where no temporary directory is writable, as on some read-only roots.
-  TemporaryDirectory(const Environment& env, const std::string& prefix);
-  TemporaryDirectory(const TemporaryDirectory&) = delete;
-  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
-  ~TemporaryDirectory();
+  TemporaryPath(const Environment& env, const std::string& prefix);
 
-  [[nodiscard]] const fs::path& path() const { return path_; }
-  void keep() { kept_ = true; }
+  // Empty where no temporary directory is writable, as on some read-only roots.
+  [[nodiscard]] fs::path make() const;
+  // Empty when it has not been made.
+  [[nodiscard]] fs::path find() const;
+  void remove() const;
 
  private:
-  fs::path path_;
-  bool kept_ = false;
+  std::vector<fs::path> candidates_;
 };
+
+// TMPDIR, /tmp and /dev/shm. The first that can be written is used.
+std::vector<fs::path> temporary_parents(const Environment& env);
+bool is_own_directory(const fs::path& path);
 
 }  // namespace gpulaunch

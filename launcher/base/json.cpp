@@ -1,14 +1,13 @@
 #include "launcher/base/json.hpp"
 
 #include <algorithm>
+#include "launcher/base/text.hpp"
 
 namespace gpulaunch {
 namespace {
 
-constexpr int max_json_depth = 100;
-
-bool nests_too_deep(std::string_view source) {
-  if (std::ranges::count(source, '{') + std::ranges::count(source, '[') <= max_json_depth) return false;
+bool nests_too_deep(std::string_view source, int max_depth) {
+  if (std::ranges::count(source, '{') + std::ranges::count(source, '[') <= max_depth) return false;
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < source.size(); ++i) {
@@ -18,7 +17,7 @@ bool nests_too_deep(std::string_view source) {
     } else if (in_string) {
       if (c == '\\') ++i;
     } else if (c == '[' || c == '{') {
-      if (++depth > max_json_depth) return true;
+      if (++depth > max_depth) return true;
     } else if (c == ']' || c == '}') {
       --depth;
     }
@@ -28,8 +27,8 @@ bool nests_too_deep(std::string_view source) {
 
 }  // namespace
 
-Json parse_json(std::string_view source) {
-  if (nests_too_deep(source)) throw std::runtime_error("JSON nested more than 100 deep");
+Json parse_json(std::string_view source, int max_depth) {
+  if (nests_too_deep(source, max_depth)) throw std::runtime_error(text("JSON nested more than {} deep", max_depth));
   return Json::parse(source);
 }
 

@@ -3,6 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include <array>
+#include <cmath>
+#include <concepts>
+#include <limits>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -13,7 +16,7 @@ namespace gpulaunch {
 using Json = nlohmann::json;
 
 // Throws on bad syntax, and on nesting deep enough to overflow the stack of whatever walks the value.
-Json parse_json(std::string_view source);
+Json parse_json(std::string_view source, int max_depth = 200);
 // Bytes that are not UTF-8 become U+FFFD.
 std::string dump_json(const Json& value, int indent = -1);
 // An exception's message without the JSON library's own prefix.
@@ -30,6 +33,12 @@ void read_json_field(const J& object, const char* name, Value& field) {
   } catch (const std::exception& error) {
     throw std::runtime_error(std::string(name) + ": " + json_problem(error));
   }
+}
+
+template <class Type>
+const Type& defaults_of(const Type& /*example*/) {
+  static const Type defaults;
+  return defaults;
 }
 
 template <class Enum>
@@ -64,33 +73,39 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
   }
 };
 
-// The conversions are templates so that only the files which use them pay to compile them.
-#define GPULAUNCH_WRITE_FIELD(field) json[#field] = value.field;
-#define GPULAUNCH_READ_FIELD(field) ::gpulaunch::read_json_field(json, #field, value.field);
-#define GPULAUNCH_JSON(Type, ...)                                                 \
-  template <class J>                                                              \
-  void to_json(J& json, const Type& value) {                                      \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_WRITE_FIELD, __VA_ARGS__)) \
-  }                                                                               \
-  template <class J>                                                              \
-  void from_json(const J& json, Type& value) {                                    \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_READ_FIELD, __VA_ARGS__))  \
+// Converting a float to an integer type that cannot hold it is undefined.
+template <std::integral Number>
+struct nlohmann::adl_serializer<Number> {
+  static void to_json(json& out, Number value) { nlohmann::to_json(out, value); }
+  static void from_json(const json& in, Number& value) {
+    using Limits = std::numeric_limits<Number>;
+    const auto* real = in.get_ptr<const json::number_float_t*>();
+    if (real != nullptr && !(*real >= static_cast<double>(Limits::min()) && *real < std::ldexp(1.0, Limits::digits)))
+      throw std::runtime_error(in.dump() + " is out of range");
+    nlohmann::from_json(in, value);
   }
+};
+
+// The conversions are templates so that only the files which use them pay to compile them.
+#define GPULAUNCH_READ_FIELD(field) ::gpulaunch::read_json_field(json, #field, value.field);
+#define GPULAUNCH_CONVERSIONS(Type, write_field, ...)                            \
+  template <class J>                                                             \
+  void to_json(J& json, const Type& value) {                                     \
+    json = J::object();                                                          \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(write_field, __VA_ARGS__))          \
+  }                                                                              \
+  template <class J>                                                             \
+  void from_json(const J& json, Type& value) {                                   \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_READ_FIELD, __VA_ARGS__)) \
+  }
+
+#define GPULAUNCH_WRITE_FIELD(field) json[#field] = value.field;
+#define GPULAUNCH_JSON(Type, ...) GPULAUNCH_CONVERSIONS(Type, GPULAUNCH_WRITE_FIELD, __VA_ARGS__)
 
 // For what large jobs send in bulk, and only gpulaunch reads: fields that have their default are left out.
 #define GPULAUNCH_WRITE_CHANGED(field) \
-  if (value.field != blank.field) json[#field] = value.field;
-#define GPULAUNCH_SPARSE_JSON(Type, ...)                                            \
-  template <class J>                                                                \
-  void to_json(J& json, const Type& value) {                                        \
-    const Type blank;                                                               \
-    json = J::object();                                                             \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_WRITE_CHANGED, __VA_ARGS__)) \
-  }                                                                                 \
-  template <class J>                                                                \
-  void from_json(const J& json, Type& value) {                                      \
-    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPULAUNCH_READ_FIELD, __VA_ARGS__))    \
-  }
+  if (value.field != ::gpulaunch::defaults_of(value).field) json[#field] = value.field;
+#define GPULAUNCH_SPARSE_JSON(Type, ...) GPULAUNCH_CONVERSIONS(Type, GPULAUNCH_WRITE_CHANGED, __VA_ARGS__)
 
 // Takes the enumerators' public names, in the order of their declaration.
 #define GPULAUNCH_JSON_ENUM(Type, ...)                                                       \

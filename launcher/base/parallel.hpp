@@ -23,7 +23,9 @@ auto collect_in_parallel(const Range& range, Function function) {
       results[place] = std::invoke(function, range[place]);
   };
   std::vector<std::future<void>> others;
-  for (auto first = share; first < size; first += share) others.push_back(std::async(std::launch::async, work, first));
+  // Where no thread can be made, a share is deferred to this one.
+  for (auto first = share; first < size; first += share)
+    others.push_back(std::async(std::launch::async | std::launch::deferred, work, first));
   work(0);
   for (auto& other : others) other.get();
   return results;

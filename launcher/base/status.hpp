@@ -7,6 +7,7 @@ namespace gpulaunch {
 
 namespace exit_status {
 inline constexpr int success = 0;
+inline constexpr int output_failed = 1;
 inline constexpr int usage = 2;
 inline constexpr int check_failed = 69;
 inline constexpr int internal_error = 70;
@@ -30,5 +31,8 @@ class UsageError : public LaunchError {
  public:
   explicit UsageError(const std::string& message) : LaunchError(exit_status::usage, message) {}
 };
+
+// Any exception as one. When a system call ran into a limit, the message names the limit.
+LaunchError as_launch_error(const std::exception& error);
 
 }  // namespace gpulaunch

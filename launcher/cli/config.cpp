@@ -6,7 +6,7 @@
 #include "configs/default_toml.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/cli/toml.hpp"
+#include "launcher/base/toml.hpp"
 
 namespace gpulaunch {
 namespace {

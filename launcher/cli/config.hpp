@@ -6,7 +6,7 @@
 
 #include "launcher/base/files.hpp"
 #include "launcher/cli/options.hpp"
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/model/settings.hpp"
 
 namespace gpulaunch {
 

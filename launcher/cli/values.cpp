@@ -5,7 +5,6 @@
 #include "launcher/base/address.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/rendezvous/roster.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -80,11 +79,6 @@ HostPort to_host_port(const Given& given) {
   }
   if (rest.empty()) return {host};
   return {host, to_integer(part_of(given, rest.substr(1)), 0, UINT16_MAX)};
-}
-
-int StreamChoice::of(int local_rank) const {
-  const auto found = by_local_rank.find(local_rank);
-  return found == by_local_rank.end() ? for_all : found->second;
 }
 
 StreamChoice to_stream_choice(const Given& given) {

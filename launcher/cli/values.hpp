@@ -6,6 +6,7 @@
 #include <string>
 
 #include "launcher/cli/options.hpp"
+#include "launcher/model/settings.hpp"
 
 namespace gpulaunch {
 
@@ -18,26 +19,11 @@ bool to_switch(const Given& given);
 std::string to_choice(const Given& given, const Strings& choices);
 std::set<int> to_ranks(const Given& given);
 
-struct NodeCount {
-  int min = 1;
-  int max = 1;
-  bool operator==(const NodeCount&) const = default;
-};
 NodeCount to_node_count(const Given& given);
 
-struct HostPort {
-  std::string host;
-  std::optional<int> port;
-};
 // host, host:port, [v6], [v6]:port or a bare IPv6 address.
 HostPort to_host_port(const Given& given);
 
-// Which of a worker's streams a flag selects: 1 is stdout, 2 is stderr.
-struct StreamChoice {
-  int for_all = 0;
-  std::map<int, int> by_local_rank;
-  [[nodiscard]] int of(int local_rank) const;
-};
 StreamChoice to_stream_choice(const Given& given);
 
 // A comma list in which ",," is a comma.

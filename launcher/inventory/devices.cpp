@@ -3,6 +3,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <net/if_arp.h>
+#include <unistd.h>
 
 #include "launcher/base/address.hpp"
 #include "launcher/base/ranges.hpp"
@@ -65,7 +66,11 @@ NvidiaHardware read_nvidia_hardware(const Tree& tree) {
       break;
     }
   }
-  hardware.device_nodes = static_cast<int>(tree.glob("/dev/nvidia[0-9]*").size());
+  for (const auto& node : tree.glob("/dev/nvidia[0-9]*")) {
+    ++hardware.device_nodes;
+    // The kernel asks the device cgroup here too. Opening the node would start a cold GPU, which takes seconds.
+    if (tree.is_live() && ::access(node.c_str(), R_OK | W_OK) != 0) ++hardware.denied_nodes;
+  }
   hardware.peer_memory = tree.exists("/sys/module/nvidia_peermem/version") ||
                          !tree.glob("/sys/kernel/mm/memory_peers/nv_mem*/version").empty();
   return hardware;

@@ -1,8 +1,8 @@
 // Reads network interfaces and the NVIDIA module's state from the kernel.
 #pragma once
 
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

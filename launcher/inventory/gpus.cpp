@@ -51,7 +51,9 @@ void ask_cuda(const Environment& env, GpuDiscovery& found) {
   auto& driver = found.driver;
   driver.library = real_path(cuda.path());
   driver.state = DriverState::failed;
+  const auto started = Clock::now();
   driver.error = GPULAUNCH_SYMBOL(cuda, cuInit)(0);
+  found.start_seconds = to_seconds(Clock::now() - started);
   GPULAUNCH_SYMBOL(cuda, cuDriverGetVersion)(&driver.cuda_version);
   int count = 0;
   if (driver.error == CUDA_SUCCESS) driver.error = GPULAUNCH_SYMBOL(cuda, cuDeviceGetCount)(&count);
@@ -59,6 +61,7 @@ void ask_cuda(const Environment& env, GpuDiscovery& found) {
   std::vector<Gpu> gpus(count);
   for (int i = 0; i < count && driver.error == CUDA_SUCCESS; ++i) {
     gpus[i].selector = i < std::ssize(selectors) ? selectors[i] : std::to_string(i);
+    gpus[i].ordinal = i;
     driver.error = describe_gpu(cuda, i, gpus[i]);
   }
   if (driver.error != CUDA_SUCCESS) return;
@@ -91,6 +94,21 @@ void ask_nvml(GpuDiscovery& found) {
   }
 }
 
+// True only when it is on for all of them.
+std::optional<bool> ask_persistence_mode(const std::vector<Gpu>& gpus) {
+  const SharedLibrary nvml("libnvidia-ml.so.1");
+  for (const auto& gpu : gpus) {
+    nvmlDevice_t device = nullptr;
+    nvmlEnableState_t mode{};
+    if (GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetHandleByUUID)(gpu.uuid.c_str(), &device) != NVML_SUCCESS ||
+        GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetPersistenceMode)(device, &mode) != NVML_SUCCESS) {
+      return std::nullopt;
+    }
+    if (mode == NVML_FEATURE_DISABLED) return false;
+  }
+  return true;
+}
+
 unsigned fabric_state_of(const SharedLibrary& nvml, nvmlDevice_t device) {
   try {
     nvmlGpuFabricInfo_v2_t info{.version = nvmlGpuFabricInfo_v2};
@@ -121,17 +139,17 @@ std::string ask_fabric_state(int gpus) {
 }
 
 // NVML has no event for it.
-void wait_for_fabric(GpuDiscovery& found, const Environment& env, Duration patience) {
-  const auto deadline = Clock::now() + patience;
+void wait_for_fabric(GpuDiscovery& found, const Environment& env, Duration timeout) {
+  const auto deadline = Clock::now() + timeout;
   auto& state = found.driver.nvlink_fabric = ask_fabric_state(found.driver.nvml_gpus);
   for (; state == "in progress" && Clock::now() < deadline; state = ask_fabric_state(found.driver.nvml_gpus))
     std::this_thread::sleep_for(100ms);
-  if (state == "completed" && patience > Duration()) found = discover_gpus_afresh(env, deadline + patience);
+  if (state == "completed" && timeout > Duration()) found = discover_gpus_afresh(env, deadline + timeout);
 }
 
 }  // namespace
 
-GpuDiscovery discover_gpus(const Environment& env, Duration fabric_patience) {
+GpuDiscovery discover_gpus(const Environment& env, Duration fabric_timeout) {
   GpuDiscovery found;
   try {
     ask_cuda(env, found);
@@ -140,7 +158,8 @@ GpuDiscovery discover_gpus(const Environment& env, Duration fabric_patience) {
   }
   try {
     ask_nvml(found);
-    if (found.driver.error == CUDA_ERROR_SYSTEM_NOT_READY) wait_for_fabric(found, env, fabric_patience);
+    if (found.driver.error == CUDA_ERROR_SYSTEM_NOT_READY) wait_for_fabric(found, env, fabric_timeout);
+    if (!found.gpus.empty()) found.driver.persistence_mode = ask_persistence_mode(found.gpus);
   } catch (const LibraryError&) {
     // CUDA works without NVML, as in a container that lacks the "utility" capability.
     return found;

@@ -1,8 +1,8 @@
 // Who made this machine, and what it lets this process use.
 #pragma once
 
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

@@ -1,8 +1,8 @@
 // GPUs and network devices in the PCI tree, and how far apart they are.
 #pragma once
 
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

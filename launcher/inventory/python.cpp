@@ -86,6 +86,7 @@ Torch parse_torch_version(std::string_view source) {
     const auto content = value.substr(1, value.find(value.front(), 1) - 1);
     if (name == "__version__") torch.version = content;
     if (name == "cuda") torch.cuda = content;
+    if (name == "hip") torch.hip = content;
   }
   return torch;
 }

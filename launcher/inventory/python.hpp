@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/base/files.hpp"
-#include "launcher/inventory/inventory.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

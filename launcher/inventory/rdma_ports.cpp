@@ -93,6 +93,20 @@ Strings netdevs_of(const RdmaPort& port, const std::string& guid, bool only_port
   return names;
 }
 
+// HGX boards reach their NVSwitches through slow InfiniBand functions, one of which says so in its vital product data.
+// That is slow to read, may need root, and holds serial numbers.
+bool manages_nvswitch(const Tree& tree, const RdmaPort& port) {
+  constexpr double fastest_such_port = 100;
+  if (!port.active || port.is_roce() || port.rate_gbps > fastest_such_port || port.pci_address.empty()) return false;
+  const auto slot = port.pci_address.substr(0, port.pci_address.size() - 1);
+  return std::ranges::any_of(tree.glob(text("/sys/bus/pci/devices/{}?/vpd", slot)), [&](const std::string& file) {
+    constexpr const char* mark = "SMDL=SW_MNG";
+    const bool is_marked = contains(read_file(tree.host_path(file)).value_or(""), mark);
+    if (is_marked) tree.save_as(file, mark);
+    return is_marked;
+  });
+}
+
 }  // namespace
 
 std::map<std::string, std::int64_t> read_error_counters(const Tree& tree, const RdmaPort& port) {
@@ -127,6 +141,7 @@ std::vector<RdmaPort> read_rdma_ports(const Tree& tree) {
       const auto guid = port.is_roce() ? "" : guid_of(tree.attribute(directory / "gids/0"));
       port.netdevs = netdevs_of(port, guid, numbers.size() == 1, netdevs);
       if (port.active) port.error_counters = read_error_counters(tree, port);
+      port.manages_nvswitch = manages_nvswitch(tree, port);
       ports.push_back(std::move(port));
     }
   }

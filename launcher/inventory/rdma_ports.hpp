@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

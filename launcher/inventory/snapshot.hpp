@@ -2,8 +2,8 @@
 #pragma once
 
 #include "launcher/base/environment.hpp"
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

@@ -9,6 +9,7 @@
 #include "launcher/inventory/pci.hpp"
 #include "launcher/inventory/python.hpp"
 #include "launcher/inventory/rdma_ports.hpp"
+#include "launcher/inventory/script.hpp"
 #include "launcher/inventory/snapshot.hpp"
 
 namespace gpulaunch {
@@ -16,12 +17,14 @@ namespace {
 
 std::map<std::string, UserSetting> read_nccl_conf(const Tree& tree, const Environment& env) {
   constexpr const char* sites = "/etc/nccl.conf";
-  auto personal = value_of(env, "NCCL_CONF_FILE");
-  // NCCL asks the password database for the home directory, and not $HOME.
-  if (const auto* user = personal.empty() ? ::getpwuid(::getuid()) : nullptr)
-    personal = text("{}/.nccl.conf", user->pw_dir);
+  Strings personal{value_of(env, "NCCL_CONF_FILE")};
+  // From 2.30 NCCL's home is $HOME, and before that the password database's. Heeding both overrides neither.
+  if (personal.front().empty()) {
+    const auto* user = ::getpwuid(::getuid());
+    personal = {value_of(env, "HOME") + "/.nccl.conf", text("{}/.nccl.conf", user != nullptr ? user->pw_dir : "")};
+  }
   std::map<std::string, UserSetting> settings;
-  parse_nccl_conf(Tree().read(personal).value_or(""), personal, settings);
+  for (const auto& file : personal) parse_nccl_conf(Tree().read(file).value_or(""), file, settings);
   parse_nccl_conf(tree.holder_of(sites).read(sites).value_or(""), sites, settings);
   // A snapshot has one file with all that is in force, since its reader has another home.
   std::string in_force;
@@ -87,6 +90,8 @@ SystemDiscovery discover_system(const SystemQuery& query, const Environment& env
   if (!problem && !inventory.python.executable.empty() && (query.wants_packages || inventory.nvidia.device_nodes > 0)) {
     find_packages(inventory.python, env, query.script.empty() ? real_path(".") : real_path(query.script).parent_path());
   }
+  inventory.script = read_script(query.entrypoint, inventory.python.search_path);
+  inventory.python.prefers_jax = inventory.python.jax && inventory.script.imports_jax;
   return {std::move(inventory), std::move(problem)};
 }
 
@@ -97,13 +102,6 @@ void parse_nccl_conf(std::string_view content, const std::string& source,
     if (line.starts_with('#') || equals == std::string::npos) continue;
     settings.emplace(line.substr(0, equals), UserSetting{line.substr(equals + 1), source});
   }
-}
-
-std::optional<UserSetting> user_setting(const std::string& name, const Environment& env, const Inventory& inventory) {
-  if (const auto value = lookup(env, name)) return UserSetting{*value, "the environment"};
-  // NCCL copies the whole file into its environment, but too late for any other library to see it.
-  const auto in_file = name.starts_with("NCCL_") ? inventory.nccl_conf.find(name) : inventory.nccl_conf.end();
-  return in_file == inventory.nccl_conf.end() ? std::nullopt : std::optional(in_file->second);
 }
 
 }  // namespace gpulaunch

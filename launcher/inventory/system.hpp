@@ -1,8 +1,9 @@
 #pragma once
 
 #include "launcher/base/environment.hpp"
-#include "launcher/inventory/inventory.hpp"
 #include "launcher/inventory/tree.hpp"
+#include "launcher/model/failure.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 
@@ -14,15 +15,9 @@ struct SystemQuery {
   std::string python;           // when the command names one
   std::string sysroot;
   bool will_connect = false;  // to other nodes, for which a snapshot's addresses are of no use
+  Strings entrypoint;
 };
-GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program, python, sysroot, will_connect)
-
-// Why the entrypoint cannot start on this node.
-struct EntrypointProblem {
-  int status = 0;
-  std::string message;
-};
-GPULAUNCH_JSON(EntrypointProblem, status, message)
+GPULAUNCH_JSON(SystemQuery, needs_python, wants_packages, script, program, python, sysroot, will_connect, entrypoint)
 
 struct SystemDiscovery {
   Inventory inventory;  // without the driver and the GPUs, but under --sysroot
@@ -37,7 +32,5 @@ SystemDiscovery discover_system(const SystemQuery& query, const Environment& env
 
 // Adds what NCCL would read from the file. The first assignment of a name wins, in a file and across files.
 void parse_nccl_conf(std::string_view content, const std::string& source, std::map<std::string, UserSetting>& settings);
-// The user's value for a variable: the environment first, then nccl.conf.
-std::optional<UserSetting> user_setting(const std::string& name, const Environment& env, const Inventory& inventory);
 
 }  // namespace gpulaunch

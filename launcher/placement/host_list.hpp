@@ -4,16 +4,11 @@
 #include <optional>
 
 #include "launcher/base/text.hpp"
+#include "launcher/model/placement.hpp"
 
 namespace gpulaunch {
 
 inline constexpr std::size_t max_listed_hosts = 65536;
-
-struct ListedHost {
-  std::string name;  // as ssh takes it, so perhaps with a user
-  std::optional<int> slots;
-  bool operator==(const ListedHost&) const = default;
-};
 
 // "a,gpu[01-03,7]-ib" is a, gpu01-ib, gpu02-ib, gpu03-ib and gpu7-ib. `place` starts any error's message.
 Strings expand_host_list(std::string_view list, const std::string& place);

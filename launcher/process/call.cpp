@@ -9,8 +9,8 @@ namespace {
 
 constexpr std::size_t kept_errors = 4096;
 constexpr std::size_t errors_limit = 64U << 20U;
-constexpr auto term_patience = 500ms;
-constexpr auto call_kill_patience = 2s;
+constexpr auto term_timeout = 500ms;
+constexpr auto call_kill_timeout = 2s;
 
 }  // namespace
 
@@ -124,17 +124,23 @@ void Call::stop() {
   if (!pipes_->exited) pipes_->cut_short(CallOutcome::End::stopped);
 }
 
-Async<CallOutcome> Call::wait(Instant deadline) {
+Async<> Call::run_until(Instant deadline) { co_await pipes_->changed.wait_for(pipes_->settled, deadline); }
+
+Async<> Call::end() {
   auto& pipes = *pipes_;
-  auto& child = child_.value();
-  co_await pipes.changed.wait_for(pipes.settled, deadline);
   if (!pipes.exited) {
     pipes.cut_short(CallOutcome::End::timed_out);
-    child.signal_group(SIGTERM);
-    co_await pipes.changed.wait_for(pipes.exited, Clock::now() + term_patience);
+    child_->signal_group(SIGTERM);
+    co_await pipes.changed.wait_for(pipes.exited, Clock::now() + term_timeout);
   }
-  child.signal_group(SIGKILL);
-  co_await pipes.changed.wait_for(pipes.exited, Clock::now() + call_kill_patience);
+  child_->signal_group(SIGKILL);
+  co_await pipes.changed.wait_for(pipes.exited, Clock::now() + call_kill_timeout);
+}
+
+Async<CallOutcome> Call::wait(Instant deadline) {
+  co_await with_cleanup(run_until(deadline), end());
+  auto& pipes = *pipes_;
+  const auto& child = child_.value();
   pipes.read_available(pipes.output);
   pipes.read_available(pipes.errors);
   pipes.outcome.status = child.status().value_or(ExitStatus{.signal = SIGKILL});
@@ -158,8 +164,8 @@ std::optional<std::string> describe_trouble(const CallOutcome& outcome, double t
       trouble = "was stopped";
   }
   if (outcome.stuck_pid != 0) trouble += text(", and its pid {} outlasted SIGKILL", outcome.stuck_pid);
-  const auto last_words = last_lines(outcome.errors, 1);
-  return last_words.empty() ? trouble : text("{}: {}", trouble, last_words.substr(0, 300));
+  const auto last_output = last_lines(outcome.errors, 1);
+  return last_output.empty() ? trouble : text("{}: {}", trouble, last_output.substr(0, 300));
 }
 
 }  // namespace gpulaunch

@@ -34,10 +34,14 @@ class Call {
   void on_first_line(std::function<bool(const std::string&)> handler);
   // Ends the call early, as the deadline would.
   void stop();
+  // A cancelled wait ends the program in the same way.
   Async<CallOutcome> wait(Instant deadline);
 
  private:
   struct Pipes;
+  Async<> run_until(Instant deadline);
+  Async<> end();
+
   Loop& loop_;
   std::shared_ptr<Pipes> pipes_;
   std::optional<Child> child_;

@@ -57,7 +57,7 @@ struct Console::Shared {
   struct Destination {
     SharedMutex turn;
     Cursor cursor;
-    bool has_failed = false;
+    std::atomic<bool> has_failed = false;
   };
   std::array<Destination, 2> destinations;
   std::atomic<std::uint64_t> writers{0};
@@ -84,7 +84,11 @@ int Console::write(Stream stream, LineWriter& writer, std::string_view content) 
   auto& destination = shared_->destinations.at(one_destination_ ? 0 : static_cast<std::size_t>(stream));
   const std::scoped_lock turn(destination.turn);
   const int error = write_whole_lines(descriptor_of(stream), writer.render(content, destination.cursor));
-  return error != 0 && !std::exchange(destination.has_failed, true) ? error : 0;
+  return error != 0 && !destination.has_failed.exchange(true) ? error : 0;
+}
+
+bool Console::has_failed(Stream stream) const {
+  return shared_->destinations.at(one_destination_ ? 0 : static_cast<std::size_t>(stream)).has_failed;
 }
 
 bool Console::claim_final_report() { return !shared_->report_claimed.exchange(true); }

@@ -23,6 +23,7 @@ class Console {
   // Blocks for as long as the reader does. Returns errno for the stream's first failure; later ones are dropped
   // quietly.
   int write(Stream stream, LineWriter& writer, std::string_view content);
+  [[nodiscard]] bool has_failed(Stream stream) const;
   // True for the first caller alone, among all the agents.
   bool claim_final_report();
 

@@ -5,18 +5,25 @@
 #include <algorithm>
 #include <atomic>
 
+#include "launcher/base/log.hpp"
 #include "launcher/process/lines.hpp"
-#include "launcher/report/log.hpp"
 
 namespace gpulaunch {
 
-LogFile::LogFile(std::string path)
-    : path_(std::move(path)),
-      file_(checked(::open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), path_)) {}
+namespace {
+
+int open_to_append(const std::string& path) {
+  return ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+}
+
+}  // namespace
+
+LogFile::LogFile(std::string path) : path_(std::move(path)), file_(checked(open_to_append(path_), path_)) {}
 
 void LogFile::write(std::string_view bytes) {
   static std::atomic<bool> warned = false;
-  if (const int error = write_all(file_.get(), bytes); error != 0 && !warned.exchange(true)) {
+  if (!file_) file_.reset(open_to_append(path_));
+  if (const int error = file_ ? write_all(file_.get(), bytes) : errno; error != 0 && !warned.exchange(true)) {
     log::warn(text("cannot write {}: {}. Output that does not fit is dropped, and the job goes on", path_,
                    error_text(error)));
   }

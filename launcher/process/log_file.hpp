@@ -15,6 +15,8 @@ class LogFile {
   // Throws std::system_error.
   explicit LogFile(std::string path);
   void write(std::string_view bytes);
+  // Gives up the descriptor until the next write.
+  void close() { file_.reset(); }
 
  private:
   std::string path_;

@@ -10,7 +10,8 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "launcher/report/log.hpp"
+#include "launcher/base/log.hpp"
+#include "launcher/base/threads.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -20,6 +21,8 @@ constexpr std::size_t tail_size = 16U << 10U;
 constexpr std::size_t chunk_size = 64U << 10U;
 // Our own lines are dropped beyond this while the console is blocked.
 constexpr std::size_t max_unsaid_bytes = 8U << 20U;
+constexpr std::size_t max_read_ahead = 64U << 20U;
+constexpr auto blocked_write_time = 200ms;
 // Enough to empty any pipe or pseudo-terminal once, without following a worker that never stops writing.
 constexpr int reads_per_drain = 32;
 
@@ -64,9 +67,9 @@ OutputPump::OutputPump(Console& console, Stream stream)
     : console_(console),
       stream_(stream),
       own_writer_(console.make_writer("")),
-      wakeup_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")),
+      wakeup_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot make an eventfd")),
       chunk_(chunk_size),
-      thread_([this] { run(); }) {}
+      thread_(start_thread([this] { run(); })) {}
 
 OutputPump::~OutputPump() {
   request([this] { running_ = false; });
@@ -80,10 +83,38 @@ void OutputPump::request(std::function<void()> work) {
 }
 
 void OutputPump::add(OutputSource source) {
-  request([this, shared = std::make_shared<OutputSource>(std::move(source))] {
-    auto writer = console_.make_writer(shared->prefix);
-    feeds_.push_back({std::move(*shared), std::move(writer)});
+  {
+    const std::scoped_lock lock(mutex_);
+    added_.push_back(std::move(source));
+  }
+  request([this] {
+    std::unique_lock lock(mutex_);
+    auto writer = console_.make_writer(added_.front().prefix);
+    auto& feed = feeds_.emplace_back(Feed{std::move(added_.front()), std::move(writer)});
+    added_.pop_front();
+    lock.unlock();
+    if (!feed.source.read_ahead.empty()) pass_on(feed, std::exchange(feed.source.read_ahead, {}));
+    if (feed.source.from) return;
+    copy(feed);
+    feeds_.pop_back();
   });
+}
+
+bool OutputPump::is_blocked() const { return writing_since_.load() < Clock::now() - blocked_write_time; }
+
+void OutputPump::read_ahead() {
+  const std::scoped_lock lock(mutex_);
+  std::size_t held = 0;
+  std::vector<char> chunk(chunk_size);
+  for (auto& source : added_) {
+    while (source.from && held + source.read_ahead.size() < max_read_ahead) {
+      const auto got = ::read(source.from.get(), chunk.data(), chunk.size());
+      if (got < 0 && errno == EAGAIN) break;
+      got > 0 ? void(source.read_ahead.append(chunk.data(), got)) : source.from.reset();
+    }
+    if (source.file) source.file->close();
+    held += source.read_ahead.size();
+  }
 }
 
 void OutputPump::say(std::string lines) {
@@ -155,9 +186,14 @@ bool OutputPump::copy(Feed& feed) {
     source.from.reset();
     return false;
   }
-  const std::string_view bytes(chunk_.data(), got);
+  pass_on(feed, {chunk_.data(), static_cast<std::size_t>(got)});
+  return true;
+}
+
+void OutputPump::pass_on(Feed& feed, std::string_view bytes) {
+  auto& source = feed.source;
   feed.last_read = Clock::now();
-  if (source.bytes_seen) *source.bytes_seen += got;
+  if (source.bytes_seen) *source.bytes_seen += bytes.size();
   if (source.tail) source.tail->add(bytes);
   if (source.file) source.file->write(bytes);
   if (source.filter) source.filter->feed(bytes);
@@ -167,7 +203,6 @@ bool OutputPump::copy(Feed& feed) {
     if (!was_holding || !ready.empty()) feed.held_for = {};
     show(feed.writer, ready);
   }
-  return true;
 }
 
 void OutputPump::drain() {
@@ -179,7 +214,10 @@ void OutputPump::drain() {
 
 void OutputPump::show(LineWriter& writer, std::string_view content) {
   if (content.empty()) return;
-  if (const int error = console_.write(stream_, writer, content); error != 0) {
+  writing_since_ = Clock::now();
+  const int error = console_.write(stream_, writer, content);
+  writing_since_ = never;
+  if (error != 0) {
     log::warn(text("cannot write to {}: {}. That output is dropped, and the job goes on",
                    stream_ == Stream::out ? "stdout" : "stderr", error_text(error)));
   }

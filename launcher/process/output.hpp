@@ -36,6 +36,7 @@ struct OutputSource {
   std::optional<LineFilter> filter;
   std::shared_ptr<Tail> tail;
   std::shared_ptr<std::atomic<std::uint64_t>> bytes_seen;
+  std::string read_ahead;
 };
 
 // Copies workers' output to one console stream and their files, on a thread of its own. When a reader is slow this
@@ -52,6 +53,10 @@ class OutputPump {
   void say(std::string lines);
   // Calls back, on the pump's thread, when all that was written or said before has gone out.
   void after_draining(std::function<void()> callback);
+  // Whether a write has been waiting for the reader for some time.
+  [[nodiscard]] bool is_blocked() const;
+  // Empties and closes the pipes that a blocked pump has not come to, so that restarts do not use up descriptors.
+  void read_ahead();
 
  private:
   struct Feed {
@@ -66,6 +71,7 @@ class OutputPump {
   void run();
   void wait_and_copy();
   bool copy(Feed& feed);
+  void pass_on(Feed& feed, std::string_view bytes);
   void drain();
   void show(LineWriter& writer, std::string_view content);
 
@@ -79,7 +85,9 @@ class OutputPump {
 
   std::mutex mutex_;
   std::vector<std::function<void()>> requests_;
+  std::list<OutputSource> added_;
   std::size_t unsaid_bytes_ = 0;
+  std::atomic<Instant> writing_since_{never};
   std::thread thread_;
 };
 

@@ -16,10 +16,10 @@ namespace gpulaunch {
 namespace {
 
 // Releasing a GPU takes the driver a moment. Past this, the process is stuck in it.
-constexpr auto release_patience = 3s;
+constexpr auto release_timeout = 3s;
 
 std::string reap_killed(pid_t pid) {
-  const auto deadline = Clock::now() + release_patience;
+  const auto deadline = Clock::now() + release_timeout;
   int status = 0;
   while (::waitpid(pid, &status, WNOHANG) == 0) {
     if (Clock::now() >= deadline) return text("is stuck as pid {}", pid);
@@ -44,14 +44,14 @@ std::optional<Json> JsonLines::receive(Instant deadline) {
   return std::optional<Json>(std::in_place, parse_json(*line));
 }
 
-LastWords::LastWords() : file_(checked(::memfd_create("output", MFD_CLOEXEC), "memfd_create")) {}
+CapturedOutput::CapturedOutput() : file_(checked(::memfd_create("output", MFD_CLOEXEC), "memfd_create")) {}
 
-void LastWords::take_over_streams() const {
+void CapturedOutput::take_over_streams() const {
   ::dup2(file_.get(), STDOUT_FILENO);
   ::dup2(file_.get(), STDERR_FILENO);
 }
 
-std::string LastWords::text(const Strings& marks) const {
+std::string CapturedOutput::text(const Strings& marks) const {
   constexpr std::size_t longest = 300;
   const auto output = read_file(gpulaunch::text("/proc/self/fd/{}", file_.get()), 1U << 20U).value_or("");
   for (const auto& mark : marks) {
@@ -75,7 +75,7 @@ std::string Helper::end() {
   if (pid_ == 0) return "has ended";
   signal_group(pid_, SIGKILL);
   const auto how = reap_killed(std::exchange(pid_, 0));
-  const auto words = last_words();
+  const auto words = last_output();
   return words.empty() ? how : text("{}: {}", how, words);
 }
 

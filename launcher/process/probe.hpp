@@ -36,9 +36,9 @@ class JsonLines {
 };
 
 // Collects a child's output in memory, for the line that says why it failed.
-class LastWords {
+class CapturedOutput {
  public:
-  LastWords();
+  CapturedOutput();
   [[nodiscard]] int descriptor() const { return file_.get(); }
   // In the child: makes it stdout and stderr.
   void take_over_streams() const;
@@ -59,12 +59,12 @@ class Helper {
 
   // Nothing at the end of its output, or at the deadline.
   std::optional<std::string> next_line(Instant deadline) { return lines_.next(deadline); }
-  [[nodiscard]] std::string last_words() const { return errors_.text(); }
+  [[nodiscard]] std::string last_output() const { return errors_.text(); }
   // Kills it if need be, and says how it ended.
   std::string end();
 
  private:
-  LastWords errors_;
+  CapturedOutput errors_;
   Pipe output_ = make_pipe();
   LineReader lines_{output_.read.get()};
   pid_t pid_ = 0;
@@ -80,6 +80,7 @@ class Subprobe {
   ~Subprobe() { end(); }
 
   JsonLines& lines() { return *lines_; }
+  [[nodiscard]] pid_t pid() const { return pid_; }
   [[nodiscard]] bool is_stopped() const;
   void kill() const;
   // Kills it if need be, and says how it ended.

@@ -6,9 +6,14 @@
 
 namespace gpulaunch {
 
-Reaper::Reaper(Loop& loop)
-    : child_signal_({SIGCHLD}), readable_(loop, checked(::dup(child_signal_.get()), "dup")), reaped_(loop) {
+Reaper::Reaper(Loop& loop) : child_signal_({SIGCHLD}), readable_(loop, child_signal_.duplicate()), reaped_(loop) {
   start(loop, reap());
+}
+
+std::set<pid_t> Reaper::owned() const {
+  std::set<pid_t> pids;
+  for (const auto& [pid, watcher] : watchers_) pids.insert(pid);
+  return pids;
 }
 
 Async<> Reaper::reap() {

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include <set>
 #include "launcher/base/async.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/process/signal_fd.hpp"
@@ -17,6 +18,8 @@ class Reaper {
   explicit Reaper(Loop& loop);
   // Notified whenever children have been reaped.
   Condition& changes() { return reaped_; }
+  // Every running process that a Child owns.
+  [[nodiscard]] std::set<pid_t> owned() const;
 
  private:
   friend class Child;

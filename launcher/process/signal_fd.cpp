@@ -32,7 +32,7 @@ std::vector<int> with_child_signal(std::vector<int> signals) {
 SignalFd::SignalFd(const std::vector<int>& signals) {
   block_signals(signals);
   const auto set = signal_set(signals);
-  fd_.reset(checked(::signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd"));
+  fd_.reset(checked(::signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "cannot make a signalfd"));
 }
 
 std::optional<int> SignalFd::next() const {

@@ -12,6 +12,8 @@ class SignalFd {
  public:
   explicit SignalFd(const std::vector<int>& signals);
   [[nodiscard]] int get() const { return fd_.get(); }
+  // For an owner that closes it.
+  [[nodiscard]] int duplicate() const { return checked(::dup(fd_.get()), "cannot copy a descriptor"); }
   // Never waits.
   [[nodiscard]] std::optional<int> next() const;
 

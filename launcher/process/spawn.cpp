@@ -36,6 +36,19 @@ std::vector<char*> c_strings(Strings& strings) {
   return pointers;
 }
 
+// By errno.
+const Strings& exec_failures() {
+  static const Strings reasons = [] {
+    Strings all;
+    for (int error = 0; error <= EHWPOISON; ++error) all.push_back(error_text(error) + '\n');
+    all[ENOENT] = all[ENOTDIR] = "it, or its interpreter, was not found\n";
+    all[EACCES] = all[EISDIR] = "it is not executable\n";
+    all[E2BIG] = error_text(E2BIG) + ". Linux allows 128 KiB for one argument or variable\n";
+    return all;
+  }();
+  return reasons;
+}
+
 // Everything is allocated before the fork: afterwards, another thread's locks may never be released.
 class PreparedExec {
  public:
@@ -46,6 +59,7 @@ class PreparedExec {
         argv_(c_strings(arguments_)),
         envp_(c_strings(entries_)),
         complaint_(text("gpulaunch: cannot run {}: ", command.argv.at(0))),
+        reasons_(exec_failures()),
         limit_(original_descriptor_limit()) {
     CPU_ZERO(&cpus_);
     for (const int cpu : command.cpus) CPU_SET(cpu, &cpus_);
@@ -71,9 +85,10 @@ class PreparedExec {
     ::sigprocmask(SIG_SETMASK, &none, nullptr);
     environ = envp_.data();
     ::execvp(argv_.front(), argv_.data());
-    const bool missing = errno == ENOENT || errno == ENOTDIR;
+    const std::size_t error = errno;
+    const bool missing = error == ENOENT || error == ENOTDIR;
     write_all(STDERR_FILENO, complaint_);
-    write_all(STDERR_FILENO, missing ? "it, or its interpreter, was not found\n" : "it is not executable\n");
+    write_all(STDERR_FILENO, reasons_[error < reasons_.size() ? error : EINVAL]);
     ::_exit(missing ? exit_status::not_found : exit_status::not_executable);
   }
 
@@ -84,6 +99,7 @@ class PreparedExec {
   std::vector<char*> argv_;
   std::vector<char*> envp_;
   std::string complaint_;
+  const Strings& reasons_;
   rlimit limit_;
   cpu_set_t cpus_{};
 };
@@ -110,7 +126,9 @@ Command decode_command(std::string_view bytes) {
 pid_t spawn(const Command& command) {
   PreparedExec prepared(command);
   const pid_t parent = ::getpid();
-  const pid_t child = checked(::fork(), "cannot start " + command.argv.front());
+  // No temporary: the child would free it.
+  const auto failure = "cannot start " + command.argv.front();
+  const pid_t child = checked(::fork(), failure);
   if (child != 0) return child;
   die_with(parent);
   ::setsid();

@@ -28,18 +28,24 @@ std::optional<ProcessEntry> read_process(const std::string& directory) {
                       stat.substr(open + 1, close - open - 1)};
 }
 
+// Spares a listing of every process on the machine. Children that have exited and are not yet reaped count.
+bool has_other_children(const std::set<pid_t>& spared) {
+  siginfo_t info{};
+  if (::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0) return false;
+  // The main thread starts every child, and adopts the orphans.
+  const auto children = split_list(read_attribute(text("/proc/self/task/{}/children", ::getpid())), ' ');
+  return children.empty() || !std::ranges::all_of(children, [&](const std::string& pid) {
+           return spared.contains(static_cast<pid_t>(parse_integer(pid).value_or(0)));
+         });
+}
+
 }  // namespace
 
 void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
-bool has_children() {
-  siginfo_t info{};
-  return ::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
-}
-
 std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared) {
   // A /proc from another pid namespace would name other people's processes.
-  if (!has_children() || real_path("/proc/self").filename() != std::to_string(::getpid())) return {};
+  if (!has_other_children(spared) || real_path("/proc/self").filename() != std::to_string(::getpid())) return {};
   std::multimap<pid_t, ProcessEntry> by_parent;
   for (const auto& directory : list_directory("/proc")) {
     if (auto process = read_process(directory); process && !spared.contains(process->pid)) {
@@ -54,8 +60,8 @@ std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared) {
   return found;
 }
 
-std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared, Duration patience) {
-  const auto deadline = Clock::now() + patience;
+std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared, Duration timeout) {
+  const auto deadline = Clock::now() + timeout;
   // A process can fork between the listing and the kill, so go on until a listing is empty.
   for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 50ms)) {
     auto left = descendants(spared);

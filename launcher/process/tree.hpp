@@ -11,7 +11,7 @@
 namespace gpulaunch {
 
 // How long a process gets to die of SIGKILL. One that is stuck in a driver never does.
-inline constexpr auto kill_patience = 5s;
+inline constexpr auto kill_timeout = 5s;
 
 struct ProcessEntry {
   pid_t pid = 0;
@@ -22,12 +22,10 @@ struct ProcessEntry {
 
 // Orphans then become our children instead of init's, so nothing that we start can leave our tree.
 void become_subreaper();
-// Counts children that have exited and are not yet reaped.
-bool has_children();
 // Every descendant of this process, but for the spared ones and theirs.
 std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared = {});
-// Kills and reaps descendants until none is left. Blocks, and returns those that outlast the patience.
-std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared = {}, Duration patience = kill_patience);
+// Kills and reaps descendants until none is left. Blocks, and returns those that outlast the timeout.
+std::vector<ProcessEntry> kill_descendants(const std::set<pid_t>& spared = {}, Duration timeout = kill_timeout);
 std::string describe_unkillable(const std::vector<ProcessEntry>& processes);
 
 }  // namespace gpulaunch

@@ -87,26 +87,26 @@ Rows sweep_rows(const Json& details) {
 
 }  // namespace
 
-std::string html_report(const LaunchOutcome& outcome) {
+std::string html_report(const LaunchState& state) {
   std::string page(page_head);
-  page += text("<h1>{}</h1>\n", escape_html(doctor_verdict(outcome)));
-  for (const auto& line : describe_ending(outcome.ending.value_or(message::End())))
+  page += text("<h1>{}</h1>\n", escape_html(doctor_verdict(state)));
+  for (const auto& line : describe_ending(state.ending.value_or(message::End())))
     page += text("<p>{}</p>\n", escape_html(line));
-  page += titled("Findings", html_table(finding_rows(outcome.findings)));
-  page += titled("Checks", html_table(check_rows(outcome)));
-  for (const auto& check : outcome.summaries) {
+  page += titled("Findings", html_table(finding_rows(state.findings)));
+  page += titled("Checks", html_table(check_rows(state)));
+  for (const auto& check : state.summaries) {
     page +=
         titled("Bandwidth between hosts", measured_links(check.details),
                "Point at a cell for its pair. Grey pairs were not measured; <code>--check full</code> measures more.");
     if (check.plugin == "health") page += titled("Collectives", html_table(sweep_rows(check.details)));
   }
-  page += titled("GPUs and NICs of " + outcome.host, topology_picture(outcome.inventory),
+  page += titled("GPUs and NICs of " + state.host, topology_picture(state.inventory),
                  "A line leads from each GPU to its nearest NICs. It is solid under one PCI switch or several, where "
                  "GPUDirect RDMA works.");
   Rows variables{{"Variable", "Value", "Why"}};
-  for (const auto& [name, entry] : outcome.variables)
+  for (const auto& [name, entry] : state.variables)
     variables.push_back({name, entry.value.value_or("unset"), entry.why});
-  return page + titled("Variables on " + outcome.host, html_table(variables)) + "</html>\n";
+  return page + titled("Variables on " + state.host, html_table(variables)) + "</html>\n";
 }
 
 }  // namespace gpulaunch

@@ -4,23 +4,23 @@
 
 namespace gpulaunch {
 
-Json json_report(const LaunchOutcome& outcome) {
+Json json_report(const LaunchState& state) {
   Json report{{"version", 1},
               {"gpulaunch", GPULAUNCH_VERSION},
-              {"node", {{"host", outcome.host}, {"workers", outcome.workers}, {"rank", nullptr}}},
+              {"node", {{"host", state.host}, {"workers", state.workers}, {"rank", nullptr}}},
               {"job", nullptr},
-              {"env", outcome.variables},
-              {"findings", outcome.findings},
-              {"checks", outcome.summaries},
-              {"inventory", outcome.inventory},
+              {"env", state.variables},
+              {"findings", state.findings},
+              {"checks", state.summaries},
+              {"inventory", state.inventory},
               {"status", nullptr},
               {"reason", nullptr},
               {"failure", nullptr}};
-  if (const auto& place = outcome.place) {
+  if (const auto& place = state.place) {
     report["node"]["rank"] = place->node_rank;
     report["job"] = {{"id", place->run_id}, {"nodes", place->nodes}, {"world_size", place->world_size}};
   }
-  if (const auto& ending = outcome.ending) {
+  if (const auto& ending = state.ending) {
     report["status"] = ending->status;
     report["reason"] = ending->reason;
     report["failure"] = ending->failure;
@@ -28,10 +28,10 @@ Json json_report(const LaunchOutcome& outcome) {
   return report;
 }
 
-Json torchelastic_error(const LaunchOutcome& outcome, std::time_t now) {
-  const auto ending = outcome.ending.value_or(message::End());
+Json torchelastic_error(const LaunchState& state, std::time_t now) {
+  const auto ending = state.ending.value_or(message::End());
   const auto failure = ending.failure.value_or(Failure());
-  const auto lines = describe_cause(outcome);
+  const auto lines = describe_cause(state);
   const auto headline = lines.empty() ? "" : lines.front();
   return {{"message",
            {{"message", failure.exception.empty() ? headline : failure.exception},

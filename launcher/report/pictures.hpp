@@ -1,7 +1,7 @@
 // The report's two SVG pictures. Each is empty when there is nothing to draw.
 #pragma once
 
-#include "launcher/inventory/inventory.hpp"
+#include "launcher/model/inventory.hpp"
 
 namespace gpulaunch {
 

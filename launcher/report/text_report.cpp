@@ -55,33 +55,35 @@ std::vector<SharedFinding> merge_by_node(const Findings& findings) {
   return merged;
 }
 
-std::string describe_job(const LaunchOutcome& outcome, bool with_python) {
-  const auto place = outcome.place.value_or(message::Assigned());
-  const auto& python = outcome.inventory.python.executable;
+std::string describe_job(const LaunchState& state, bool with_python) {
+  const auto place = state.place.value_or(message::Assigned());
+  const auto& python = state.inventory.python.executable;
   return text("{} on {}{}", counted(place.world_size, "worker"), counted(place.nodes, "node"),
               with_python && !python.empty() ? ", under " + python : "");
 }
 
-Strings describe_checks(const LaunchOutcome& outcome) {
+Strings describe_checks(const LaunchState& state) {
   Strings lines;
-  for (const auto& check : outcome.summaries) {
+  for (const auto& check : state.summaries) {
     if (!check.summary.empty()) lines.push_back(text("{}: {}", check.plugin, check.summary));
   }
   return lines;
 }
 
-Strings describe_variables(const LaunchOutcome& outcome) {
-  return collect(outcome.variables, [](const auto& variable) {
+Strings describe_variables(const LaunchState& state) {
+  return collect(state.variables, [](const auto& variable) {
     const auto& [name, entry] = variable;
     return text("{}{}  ({})", name, entry.value ? "=" + *entry.value : " is unset", entry.why);
   });
 }
 
-std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchOutcome& outcome) {
-  const FindingPolicy policy{.strict = outcome.strict};
-  const int nodes_in_job = outcome.place ? outcome.place->nodes : 1;
+std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state) {
+  const FindingPolicy policy{.strict = state.strict};
+  const int nodes_in_job = state.place ? state.place->nodes : 1;
   std::vector<ReportLine> lines;
   for (const auto& [finding, nodes] : merge_by_node(findings)) {
+    // One warning speaks for all the suspicions that were overruled.
+    if (finding->is_suspicion() && finding->severity == Severity::note) continue;
     const bool important = finding->severity <= Severity::warning && !finding->ignored;
     auto where = nodes.empty() ? "" : " on " + abbreviate(nodes, 4);
     if (std::ssize(nodes) == nodes_in_job && !important) where.clear();
@@ -119,28 +121,28 @@ Strings describe_ending(const message::End& ending) {
   return ending.reason.empty() ? Strings() : Strings{ending.reason};
 }
 
-Strings describe_cause(const LaunchOutcome& outcome) {
-  auto lines = describe_ending(outcome.ending.value_or(message::End()));
-  for (const auto& line : describe_findings(outcome.findings, outcome)) {
+Strings describe_cause(const LaunchState& state) {
+  auto lines = describe_ending(state.ending.value_or(message::End()));
+  for (const auto& line : describe_findings(state.findings, state)) {
     if (line.important) lines.push_back(line.words);
   }
   return lines;
 }
 
-Rows check_rows(const LaunchOutcome& outcome) {
+Rows check_rows(const LaunchState& state) {
   Strings plugins;
-  for (const auto& check : outcome.summaries) add_once(plugins, check.plugin);
+  for (const auto& check : state.summaries) add_once(plugins, check.plugin);
   const auto plugin_of = [](const Finding& finding) { return finding.id.substr(0, finding.id.find('.')); };
-  for (const auto& finding : outcome.findings) add_once(plugins, plugin_of(finding));
+  for (const auto& finding : state.findings) add_once(plugins, plugin_of(finding));
   Rows rows{{"Check", "Result", "Summary"}};
   for (const auto& plugin : plugins) {
     const auto any = [&](Severity severity) {
-      return std::ranges::any_of(outcome.findings, [&](const Finding& f) {
+      return std::ranges::any_of(state.findings, [&](const Finding& f) {
         return f.severity == severity && !f.ignored && plugin_of(f) == plugin;
       });
     };
     Strings summaries;
-    for (const auto& check : outcome.summaries) {
+    for (const auto& check : state.summaries) {
       if (check.plugin == plugin && !check.summary.empty()) summaries.push_back(check.summary);
     }
     const char* result = "ok";
@@ -152,25 +154,25 @@ Rows check_rows(const LaunchOutcome& outcome) {
   return rows;
 }
 
-std::string doctor_verdict(const LaunchOutcome& outcome) {
+std::string doctor_verdict(const LaunchState& state) {
   const auto count = [&](Severity severity) {
-    return std::ranges::count(outcome.findings, severity, &Finding::severity);
+    return std::ranges::count(state.findings, severity, &Finding::severity);
   };
-  const bool passed = outcome.ending && outcome.ending->status == 0;
-  return text("{}: {}; {}, {}", passed ? "Ready" : "Not ready", describe_job(outcome, false),
+  const bool passed = state.ending && state.ending->status == 0;
+  return text("{}: {}; {}, {}", passed ? "Ready" : "Not ready", describe_job(state, false),
               counted(count(Severity::error), "error"), counted(count(Severity::warning), "warning"));
 }
 
-std::string doctor_report(const LaunchOutcome& outcome) {
-  return section("This node, " + outcome.host, describe_hardware(outcome.inventory)) +
-         section("Variables", describe_variables(outcome)) +
-         section("Findings", collect(describe_findings(outcome.findings, outcome), &ReportLine::words)) +
-         text("\n{}{}\n", table_of(check_rows(outcome)), doctor_verdict(outcome));
+std::string doctor_report(const LaunchState& state) {
+  return section("This node, " + state.host, describe_hardware(state.inventory)) +
+         section("Variables", describe_variables(state)) +
+         section("Findings", collect(describe_findings(state.findings, state), &ReportLine::words)) +
+         text("\n{}{}\n", table_of(check_rows(state)), doctor_verdict(state));
 }
 
-std::string shell_script(const LaunchOutcome& outcome) {
+std::string shell_script(const LaunchState& state) {
   std::string script;
-  for (const auto& [name, entry] : outcome.variables) {
+  for (const auto& [name, entry] : state.variables) {
     if (entry.by == "user") {
       script += text("# {}\n", printable(text("{}={} is {}", name, entry.value.value_or(""), entry.why)));
     } else {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/report/outcome.hpp"
+#include "launcher/report/launch_state.hpp"
 #include "launcher/report/table.hpp"
 
 namespace gpulaunch {
@@ -14,15 +14,15 @@ struct ReportLine {
   std::string words;
 };
 
-std::string describe_job(const LaunchOutcome& outcome, bool with_python);
-Strings describe_checks(const LaunchOutcome& outcome);
-Strings describe_variables(const LaunchOutcome& outcome);
+std::string describe_job(const LaunchState& state, bool with_python);
+Strings describe_checks(const LaunchState& state);
+Strings describe_variables(const LaunchState& state);
 // Findings that differ only in their node are told once.
-std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchOutcome& outcome);
+std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state);
 Strings describe_failure(const Failure& failure);
 Strings describe_ending(const message::End& ending);
 // The ending, and then the errors and warnings.
-Strings describe_cause(const LaunchOutcome& outcome);
+Strings describe_cause(const LaunchState& state);
 
 // Findings that differ only in their node, as one.
 struct SharedFinding {
@@ -32,11 +32,11 @@ struct SharedFinding {
 std::vector<SharedFinding> merge_by_node(const Findings& findings);
 
 // A row for each plugin.
-Rows check_rows(const LaunchOutcome& outcome);
+Rows check_rows(const LaunchState& state);
 // "Ready: 16 workers on 2 nodes; 0 errors, 1 warning"
-std::string doctor_verdict(const LaunchOutcome& outcome);
-std::string doctor_report(const LaunchOutcome& outcome);
+std::string doctor_verdict(const LaunchState& state);
+std::string doctor_report(const LaunchState& state);
 // For `eval`. Values are quoted, and reasons cannot leave their comment.
-std::string shell_script(const LaunchOutcome& outcome);
+std::string shell_script(const LaunchState& state);
 
 }  // namespace gpulaunch

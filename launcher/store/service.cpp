@@ -1,7 +1,7 @@
 #include "launcher/store/service.hpp"
 
+#include "launcher/base/log.hpp"
 #include "launcher/base/text.hpp"
-#include "launcher/report/log.hpp"
 
 namespace gpulaunch {
 namespace {

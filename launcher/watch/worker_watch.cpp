@@ -5,11 +5,12 @@
 #include <csignal>
 #include <thread>
 
+#include "launcher/base/log.hpp"
 #include "launcher/base/ranges.hpp"
-#include "launcher/base/socket.hpp"
+#include "launcher/base/threads.hpp"
+#include "launcher/net/connect.hpp"
+#include "launcher/net/socket.hpp"
 #include "launcher/process/tree.hpp"
-#include "launcher/rendezvous/dial.hpp"
-#include "launcher/report/log.hpp"
 #include "scripts/sitecustomize_py.hpp"
 
 namespace gpulaunch {
@@ -109,17 +110,13 @@ std::vector<message::RankTrace> collect_traces(const std::vector<WatchedWorker>&
 
 // Work on files, whose failure or delay only costs its result.
 template <class Result>
-Async<Result> aside(Loop& loop, std::function<Result()> work, Duration patience) {
-  const auto result = std::make_shared<Result>();
-  const std::function<void()> guarded = [result, work] {
-    try {
-      *result = work();
-    } catch (const std::system_error&) {
-      *result = Result();
-    }
-  };
-  const bool in_time = co_await run_blocking(loop, guarded, Clock::now() + patience);
-  co_return in_time ? *result : Result();
+Async<Result> try_blocking(Loop& loop, std::function<Result()> work, Duration timeout) {
+  try {
+    const auto result = co_await call_blocking(loop, work, Clock::now() + timeout);
+    co_return result.value_or(Result());
+  } catch (const std::system_error&) {
+    co_return Result();
+  }
 }
 
 }  // namespace
@@ -143,7 +140,7 @@ Async<> WorkerWatch::install(fs::path parent) {
     replace_file(own / "sitecustomize.py", embedded::sitecustomize_py());
     return own;
   };
-  if (!parent.empty()) directory_ = co_await aside(loop_, write, answer_time);
+  if (!parent.empty()) directory_ = co_await try_blocking(loop_, write, answer_time);
   if (directory_.empty())
     log::warn(
         "no temporary directory is writable, so only output counts as progress, and a hang's report has no stacks");
@@ -168,17 +165,17 @@ void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
 
 Async<> WorkerWatch::look_for_store_connections(std::vector<WatchedWorker> workers) {
   const std::function<std::set<pid_t>()> scan = [port = master_port_] { return workers_connected_to(port); };
-  const auto connected = co_await aside(loop_, scan, answer_time);
+  const auto connected = co_await try_blocking(loop_, scan, answer_time);
   waiting_looks_ = connected.empty() ? 0 : waiting_looks_ + looks_between_scans;
   absent_.clear();
   for (const auto& worker : workers) {
-    auto& was_connected = sightings_[worker.rank].was_connected;
+    auto& was_connected = activity_[worker.rank].was_connected;
     was_connected = was_connected || connected.contains(worker.pid);
     if (!was_connected && worker.pid != 0) absent_.push_back(worker.rank);
   }
 }
 
-Async<message::Vitals> WorkerWatch::look(std::vector<WatchedWorker> workers) {
+Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, bool console_is_blocked) {
   if (++looks_ > looks_with_scans) {
     absent_.clear();
   } else if (looks_ % looks_between_scans == 0) {
@@ -189,20 +186,22 @@ Async<message::Vitals> WorkerWatch::look(std::vector<WatchedWorker> workers) {
         return collect(stems, [](const std::string& stem) { return read_attribute(stem + ".count"); });
       };
   Strings counts;
-  if (!directory_.empty()) counts = co_await aside(loop_, read_counts, answer_time);
+  if (!directory_.empty()) counts = co_await try_blocking(loop_, read_counts, answer_time);
   counts.resize(workers.size());
 
-  message::Vitals vitals{attempt_, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)), absent_};
-  ++idle_looks_;
+  message::Progress progress{attempt_, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),
+                             absent_};
+  // A worker that waits for a slow reader does not hang.
+  idle_looks_ = console_is_blocked ? 0 : idle_looks_ + 1;
   for (std::size_t place = 0; place < workers.size(); ++place) {
-    auto& seen = sightings_[workers[place].rank];
+    auto& seen = activity_[workers[place].rank];
     const auto activity = workers[place].bytes_printed + parse_integer(counts[place]).value_or(0);
     if (std::exchange(seen.activity, activity) != activity) idle_looks_ = 0;
     seen.stopped_looks = is_stopped(workers[place].pid) ? seen.stopped_looks + 1 : 0;
-    if (seen.stopped_looks >= looks_before_stopped) vitals.stopped.push_back(workers[place].rank);
+    if (seen.stopped_looks >= looks_before_stopped) progress.stopped.push_back(workers[place].rank);
   }
-  vitals.idle_seconds = idle_looks_;
-  co_return vitals;
+  progress.idle_seconds = idle_looks_;
+  co_return progress;
 }
 
 Async<std::string> WorkerWatch::ask_nccl() {
@@ -222,16 +221,20 @@ Async<std::string> WorkerWatch::ask_nccl() {
   co_return join(collect(lines, [](const std::string& line) { return "  " + line; }), "\n");
 }
 
-Async<message::Traces> WorkerWatch::examine(std::vector<WatchedWorker> workers) {
+Async<message::Traces> WorkerWatch::take_traces(std::vector<WatchedWorker> workers) {
   message::Traces traces;
   traces.attempt = attempt_;
   const std::function<std::vector<message::RankTrace>()> gather =
       [workers, stems = collect(workers, [this](const WatchedWorker& worker) { return stem_of(worker.rank); })] {
         return collect_traces(workers, stems);
       };
-  traces.ranks = co_await aside(loop_, gather, 2 * answer_time);
+  traces.ranks = co_await try_blocking(loop_, gather, 2 * answer_time);
   // Any node can answer for the whole job.
-  if (nccl_status_port_ != 0 && !workers.empty() && workers.front().rank == 0) traces.nccl_status = co_await ask_nccl();
+  try {
+    if (nccl_status_port_ != 0 && workers.front().rank == 0) traces.nccl_status = co_await ask_nccl();
+  } catch (const std::system_error& error) {
+    traces.nccl_status = text("  unknown: {}", error.what());
+  }
   co_return traces;
 }
 

@@ -5,7 +5,7 @@
 #include "launcher/base/async.hpp"
 #include "launcher/base/files.hpp"
 #include "launcher/process/spawn.hpp"
-#include "launcher/rendezvous/messages.hpp"
+#include "launcher/protocol/messages.hpp"
 
 namespace gpulaunch {
 
@@ -26,11 +26,11 @@ class WorkerWatch {
 
   void equip(Command& command, int rank, bool is_preloaded);
   // About once a second.
-  Async<message::Vitals> look(std::vector<WatchedWorker> workers);
-  Async<message::Traces> examine(std::vector<WatchedWorker> workers);
+  Async<message::Progress> look(std::vector<WatchedWorker> workers, bool console_is_blocked);
+  Async<message::Traces> take_traces(std::vector<WatchedWorker> workers);
 
  private:
-  struct Sighting {
+  struct Activity {
     std::uint64_t activity = 0;
     int stopped_looks = 0;
     bool was_connected = false;
@@ -45,7 +45,7 @@ class WorkerWatch {
   int master_port_;
   fs::path directory_;
   int nccl_status_port_ = 0;
-  std::map<int, Sighting> sightings_;
+  std::map<int, Activity> activity_;
   int looks_ = 0;
   int idle_looks_ = 0;
   int waiting_looks_ = 0;

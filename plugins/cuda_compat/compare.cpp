@@ -2,9 +2,8 @@
 
 #include <set>
 
-#include "launcher/base/parallel.hpp"
-#include "launcher/base/ranges.hpp"
-#include "plugins/cuda_compat/stack.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/stack.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {

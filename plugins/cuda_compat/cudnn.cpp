@@ -1,16 +1,15 @@
 #include "plugins/cuda_compat/cudnn.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/shared_library.hpp"
-#include "launcher/inventory/tree.hpp"
-#include "launcher/process/probe.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/version.hpp"
-#include "plugins/libraries/frameworks.hpp"
+#include "plugins/libs/frameworks.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
 
-constexpr auto cudnn_load_patience = 10s;
+constexpr auto cudnn_load_timeout = 10s;
 constexpr const char* cudnn_front = "libcudnn.so.";
 
 // The first three numbers.
@@ -28,7 +27,7 @@ std::string ask_version(const fs::path& directory, const std::string& major) {
   Subprobe asking([&](JsonLines& parent) {
     parent.send(reinterpret_cast<std::size_t (*)()>(SharedLibrary(library).symbol("cudnnGetVersion"))());
   });
-  const auto code = asking.lines().receive(Clock::now() + cudnn_load_patience).value_or(0).get<std::size_t>();
+  const auto code = asking.lines().receive(Clock::now() + cudnn_load_timeout).value_or(0).get<std::size_t>();
   const std::size_t per_major = code < 10000 ? 1000 : 10000;
   return code == 0 ? "" : text("{}.{}.{}", code / per_major, code % per_major / 100, code % 100);
 }

@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
@@ -11,6 +11,13 @@ bool gpus_are_hidden(const Environment& env) {
   const auto visible = lookup(env, "CUDA_VISIBLE_DEVICES");
   return visible &&
          (visible->starts_with('-') || has(Strings{"", "none", "void", "nodevfiles"}, lower(trim(*visible))));
+}
+
+// As for a job that asked its scheduler for none.
+bool gpus_are_denied(const Request& request) {
+  const auto& nvidia = request.inventory.nvidia;
+  return nvidia.device_nodes > 0 && nvidia.denied_nodes == nvidia.device_nodes && request.inventory.gpus.empty() &&
+         !request.job.asked_for_gpus;
 }
 
 bool has_gpu_hardware(const Inventory& inventory) {
@@ -24,20 +31,6 @@ bool has_gpu_hardware(const Inventory& inventory) {
 
 std::int64_t major_of(const std::string& version) {
   return parse_integer(version.substr(0, version.find('.'))).value_or(0);
-}
-
-Findings judge_versions(const Inventory& inventory, const Stack& stack, Severity severity) {
-  if (!is_too_old(inventory.driver.cuda_version, stack.cuda)) return {};
-  const auto major = major_of(stack.cuda);
-  const std::map<std::int64_t, int> first_branch{{11, 450}, {12, 525}, {13, 580}};
-  const auto branch =
-      first_branch.contains(major) ? text("R{} or later", first_branch.at(major)) : text("one for CUDA {}", major);
-  return {{"cuda_compat.driver_too_old", severity,
-           text("{} was built for CUDA {}, and the driver{} serves CUDA {} at most (CUDA error 35)", stack.framework,
-                stack.cuda, stack.driver.empty() ? "" : " " + stack.driver, stack.driver_cuda),
-           text("install a build for CUDA {}, or upgrade the driver to {}. On a data-centre GPU, the cuda-compat "
-                "package also serves",
-                inventory.driver.cuda_version / 1000, branch)}};
 }
 
 Finding judge_failed_start(const CudaDriver& driver, const Environment& env, Severity severity) {
@@ -96,15 +89,37 @@ std::string cuda_version_text(int code) { return text("{}.{}", code / 1000, code
 
 bool is_too_old(int driver_cuda, const std::string& built_for) { return major_of(built_for) > driver_cuda / 1000; }
 
-bool job_is_offered_gpus(const Inventory& inventory, const Environment& env) {
-  return has_gpu_hardware(inventory) && !gpus_are_hidden(env);
+Findings judge_versions(const Inventory& inventory, const Stack& stack, Severity severity) {
+  if (!is_too_old(inventory.driver.cuda_version, stack.cuda)) return {};
+  const auto major = major_of(stack.cuda);
+  const std::map<std::int64_t, int> first_branch{{11, 450}, {12, 525}, {13, 580}};
+  const auto branch =
+      first_branch.contains(major) ? text("R{} or later", first_branch.at(major)) : text("one for CUDA {}", major);
+  return {{"cuda_compat.driver_too_old", severity,
+           text("{} was built for CUDA {}, and the driver{} serves CUDA {} at most (CUDA error 35)", stack.framework,
+                stack.cuda, stack.driver.empty() ? "" : " " + stack.driver, stack.driver_cuda),
+           text("install a build for CUDA {}, or upgrade the driver to {}. On a data-centre GPU, the cuda-compat "
+                "package also serves",
+                inventory.driver.cuda_version / 1000, branch)}};
 }
 
-Findings judge_driver(const Inventory& inventory, const Environment& env, const Stack& stack) {
+bool job_is_offered_gpus(const Request& request) {
+  return has_gpu_hardware(request.inventory) && !gpus_are_hidden(request.env) && !gpus_are_denied(request);
+}
+
+Findings judge_driver(const Request& request, const Stack& stack) {
+  const auto& inventory = request.inventory;
   const auto& driver = inventory.driver;
-  if (!job_is_offered_gpus(inventory, env)) {
+  if (gpus_are_hidden(request.env)) return {};
+  if (gpus_are_denied(request)) {
+    return {{"cuda_compat.gpus_denied", Severity::note,
+             text("this node has {}, and the job may open none", counted(inventory.nvidia.device_nodes, "GPU")),
+             "if it needs one, ask the scheduler or the container engine for it, or check the permissions of "
+             "/dev/nvidia*"}};
+  }
+  if (!has_gpu_hardware(inventory)) {
     const auto& unbound = inventory.nvidia.without_driver;
-    if (unbound.empty() || gpus_are_hidden(env)) return {};
+    if (unbound.empty()) return {};
     return {{"cuda_compat.driver_missing", Severity::warning,
              text("the NVIDIA GPU at {} has no kernel driver", abbreviate(unbound)),
              "install or load the NVIDIA driver; the kernel log says why it did not load"}};
@@ -116,7 +131,7 @@ Findings judge_driver(const Inventory& inventory, const Environment& env, const 
                "this node has a GPU, but the driver's library does not load: " + driver.problem,
                "in a container, ask for the `compute` driver capability; elsewhere, install the driver's libraries"}};
     case DriverState::failed:
-      return {judge_failed_start(driver, env, severity)};
+      return {judge_failed_start(driver, request.env, severity)};
     case DriverState::crashed:
       return {{"cuda_compat.driver_failed", severity, "the probe that starts CUDA " + driver.problem,
                "check nvidia-smi and the kernel log"}};

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "launcher/plugin/protocol.hpp"
-#include "plugins/cuda_compat/stack.hpp"
+#include "launcher/sdk/hooks.hpp"
+#include "plugins/libs/stack.hpp"
 
 namespace gpulaunch::cuda_compat {
 
@@ -22,8 +22,10 @@ std::string cuda_version_text(int code);
 // A driver runs programs built with any release of its own CUDA major version, and of earlier ones.
 bool is_too_old(int driver_cuda, const std::string& built_for);
 
-// There is a GPU that the user has not hidden from the job, whether or not CUDA starts.
-bool job_is_offered_gpus(const Inventory& inventory, const Environment& env);
-Findings judge_driver(const Inventory& inventory, const Environment& env, const Stack& stack);
+// There is a GPU that is neither hidden from the job nor denied to it, whether or not CUDA starts.
+bool job_is_offered_gpus(const Request& request);
+Findings judge_driver(const Request& request, const Stack& stack);
+// Whether the driver is too old for the stack's framework.
+Findings judge_versions(const Inventory& inventory, const Stack& stack, Severity severity);
 
 }  // namespace gpulaunch::cuda_compat

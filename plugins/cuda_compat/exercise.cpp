@@ -1,9 +1,9 @@
 #include "plugins/cuda_compat/exercise.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/process/probe.hpp"
-#include "plugins/cuda_compat/stack.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/symptoms.hpp"
+#include "plugins/libs/stack.hpp"
 #include "scripts/exercise_py.hpp"
 
 namespace gpulaunch::cuda_compat {
@@ -16,38 +16,32 @@ struct ExerciseStep {
 };
 GPULAUNCH_JSON(ExerciseStep, step, done, problem)
 
-std::string framework_module(const Stack& stack) {
-  if (stack.framework == "JAX") return "jax";
-  if (!stack.torch.empty()) return "torch";
-  return stack.jax.empty() ? "" : "jax";
-}
-
 Finding judge_step(const ExerciseStep& step, const Stack& stack) {
   if (contains(lower(step.problem), "out of memory") || contains(step.problem, "busy or unavailable"))
     return {"cuda_compat.exercise_skipped", Severity::skipped, text("the {} check: the GPU is in use", step.step)};
   // A job need not use any one extension, nor cuDNN's attention.
-  const bool is_essential =
-      has(Strings{"import " + framework_module(stack), "cuDNN", "convolution", "attention"}, step.step);
+  const bool is_essential = has(Strings{"import " + stack.module, "cuDNN", "convolution", "attention"}, step.step);
   const auto cause = explain_symptom(step.problem, stack);
-  return {step.step.starts_with("import ") ? "cuda_compat.import_failed" : "cuda_compat.operation_failed",
-          is_essential && stack.needs_cuda ? Severity::error : Severity::warning,
-          text("{} failed: {}", step.step, step.problem),
-          cause ? text("most likely, {}: {}", cause->message, cause->fix)
-                : "training would fail in the same way if it does this"};
+  return proven({step.step.starts_with("import ") ? "cuda_compat.import_failed" : "cuda_compat.operation_failed",
+                 is_essential && stack.needs_cuda ? Severity::error : Severity::warning,
+                 text("{} failed: {}", step.step, step.problem),
+                 cause ? text("most likely, {}: {}", cause->message, cause->fix)
+                       : "training would fail in the same way if it does this"});
 }
 
 }  // namespace
 
-Reply exercise_stack(const Request& request) {
+MeasureReply exercise_stack(const Request& request) {
   const auto& stack = stack_of(request.node);
-  const bool on_gpu = !stack.framework.empty() && request.inventory.driver.state == DriverState::ready;
-  Strings argv{request.inventory.python.executable, "-c", std::string(embedded::exercise_py()), framework_module(stack),
-               on_gpu ? "gpu" : "cpu"};
+  const auto gpus = narrowed_to_job(request, stack).inventory.gpus;
+  const bool on_gpu = !stack.framework.empty() && request.inventory.driver.state == DriverState::ready && !gpus.empty();
+  Strings argv{request.inventory.python.executable, "-c", std::string(embedded::exercise_py()), stack.module,
+               on_gpu ? std::to_string(gpus.front().ordinal) : "cpu"};
   append(argv, stack.modules);
   Helper python(argv, request.env);
   const auto deadline = Clock::now() + from_seconds(request.timeout);
   constexpr std::string_view mark = "gpulaunch ";
-  Reply reply;
+  MeasureReply reply;
   Strings passed;
   ExerciseStep current{"starting Python"};
   while (const auto line = current.step.empty() ? std::nullopt : python.next_line(deadline)) {
@@ -69,13 +63,13 @@ Reply exercise_stack(const Request& request) {
   return reply;
 }
 
-Reply decide_exercise(const Request& request) {
+DecideReply decide_exercise(const DecideRequest& request) {
   if (request.job.check != CheckLevel::full) return {};
-  Reply reply;
+  DecideReply reply;
   if (request.rounds.empty()) {
     TaskGroup group;
     for (int node = 0; node < std::ssize(request.nodes); ++node) {
-      if (!framework_module(stack_of(request.nodes[node])).empty()) group.nodes.push_back(node);
+      if (!stack_of(request.nodes[node]).module.empty()) group.nodes.push_back(node);
     }
     if (!group.nodes.empty()) reply.round = PluginRound{{group}, false, std::nullopt, "importing the stack"};
     return reply;

@@ -1,13 +1,13 @@
 // The full check: the job's own Python imports its stack, and computes on the GPU.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 
 namespace gpulaunch::cuda_compat {
 
 // For probes alone.
-Reply exercise_stack(const Request& request);
+MeasureReply exercise_stack(const Request& request);
 // The round that asks for it, and then the verdict. No I/O.
-Reply decide_exercise(const Request& request);
+DecideReply decide_exercise(const DecideRequest& request);
 
 }  // namespace gpulaunch::cuda_compat

@@ -1,7 +1,7 @@
-"""The full check: imports the job's stack, and runs a convolution and attention on its first GPU.
+"""The full check: imports the job's stack, and runs a convolution and attention on the node's first GPU.
 
-Built into gpulaunch, and run by the job's interpreter with the framework, "gpu" or "cpu", and the modules to import.
-It announces each step before taking it, so that a crash names the step.
+Built into gpulaunch, and run by the job's interpreter with the framework, that GPU's ordinal or "cpu", and the modules
+to import. It announces each step before taking it, so that a crash names the step.
 """
 
 from __future__ import annotations
@@ -39,13 +39,13 @@ def compare(result: Any, expected: Any) -> None:  # noqa: ANN401
         raise WrongValuesError(f"the GPU's result is {error:.0%} away from the processor's")
 
 
-def torch_steps() -> dict[str, Callable[[], None]]:
+def torch_steps(ordinal: int) -> dict[str, Callable[[], None]]:
     torch: Any = importlib.import_module("torch")
     functional = torch.nn.functional
 
     def on_both(operation: Callable[..., Any], *shapes: tuple[int, ...]) -> None:
         inputs = [torch.randn(shape).half() for shape in shapes]
-        result = operation(*(tensor.cuda() for tensor in inputs)).float().cpu()
+        result = operation(*(tensor.cuda(ordinal) for tensor in inputs)).float().cpu()
         compare(result, operation(*(tensor.float() for tensor in inputs)))
 
     def attend_with_cudnn(query: Any, key: Any, value: Any) -> Any:  # noqa: ANN401
@@ -68,13 +68,14 @@ def torch_steps() -> dict[str, Callable[[], None]]:
     return steps
 
 
-def jax_steps() -> dict[str, Callable[[], None]]:
+def jax_steps(ordinal: int) -> dict[str, Callable[[], None]]:
     jax: Any = importlib.import_module("jax")
     numpy: Any = importlib.import_module("numpy")
 
     def on_both(operation: Callable[..., Any], *shapes: tuple[int, ...]) -> None:
         inputs = [numpy.random.randn(*shape).astype("float32") for shape in shapes]
-        gpu, cpu = (numpy.asarray(operation(*jax.device_put(inputs, jax.devices(kind)[0]))) for kind in ("gpu", "cpu"))
+        devices = jax.devices("gpu")[ordinal], jax.devices("cpu")[0]
+        gpu, cpu = (numpy.asarray(operation(*jax.device_put(inputs, device))) for device in devices)
         compare(gpu, cpu)
 
     convolve = partial(jax.lax.conv, window_strides=(1, 1), padding="SAME")
@@ -89,8 +90,8 @@ def main(framework: str, device: str, *modules: str) -> None:
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_PLATFORMS="")
     if not step(f"import {framework}", partial(importlib.import_module, framework)):
         return
-    if device == "gpu":
-        for name, action in (torch_steps() if framework == "torch" else jax_steps()).items():
+    if device != "cpu":
+        for name, action in (torch_steps if framework == "torch" else jax_steps)(int(device)).items():
             step(name, action)
     for module in modules:
         step(f"import {module}", partial(importlib.import_module, module))

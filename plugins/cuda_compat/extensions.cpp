@@ -1,10 +1,10 @@
 #include "plugins/cuda_compat/extensions.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/tree.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/gpu_code.hpp"
 #include "plugins/cuda_compat/runtime.hpp"
-#include "plugins/libraries/frameworks.hpp"
+#include "plugins/libs/frameworks.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {

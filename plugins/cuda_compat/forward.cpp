@@ -1,9 +1,7 @@
 #include "plugins/cuda_compat/forward.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/devices.hpp"
-#include "launcher/inventory/gpus.hpp"
-#include "launcher/inventory/python.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/driver.hpp"
 #include "plugins/cuda_compat/gpu_code.hpp"
 
@@ -48,7 +46,9 @@ std::string shortfall_of(const GpuDiscovery& found, const PythonEnvironment& pyt
   if (is_too_old(served, stack.cuda))
     return text("{} was built for CUDA {}, and the driver serves {}", stack.framework, stack.cuda,
                 cuda_version_text(served));
-  const auto code = python.torch ? check_torch_code(*python.torch, found.gpus, served, Severity::note) : std::nullopt;
+  const auto code = python.torch && stack.module == "torch"
+                        ? check_torch_code(*python.torch, found.gpus, served, Severity::note)
+                        : std::nullopt;
   return code && code->id == "cuda_compat.ptx_too_new" ? code->message : "";
 }
 
@@ -80,7 +80,7 @@ std::optional<std::vector<int>> supported_branches(std::string_view note) {
   return collect(body["driver"], [](const Json& branch) { return branch.is_number_integer() ? branch.get<int>() : 0; });
 }
 
-Reply enable_forward_compatibility(const Request& request, const Environment& env) {
+ChangesReply enable_forward_compatibility(const Request& request, const Environment& env) {
   const auto module = read_nvidia_hardware(Tree()).module_version;
   auto python = choose_python(env, real_path("/proc/self/exe").parent_path());
   const auto directories = find_compat_directories(env, python.executable, module);
@@ -90,11 +90,13 @@ Reply enable_forward_compatibility(const Request& request, const Environment& en
   const auto host = discover_gpus_afresh(env, deadline);
   if (host.driver.state != DriverState::ready) return {};
   find_packages(python, env, real_path("."));
-  const auto stack = find_framework(python);
+  // Which of two frameworks the job uses is not known yet, and the newer driver serves both.
+  const auto frameworks = find_frameworks(python);
+  const auto& stack = shortfall_of(host, python, frameworks.front()).empty() ? frameworks.back() : frameworks.front();
   const auto need = shortfall_of(host, python, stack);
   if (need.empty()) return {};
 
-  Reply reply;
+  ChangesReply reply;
   for (const auto& compat : directories) {
     const auto refusal = try_directory(compat, module, env, python, stack, deadline);
     if (!refusal.empty()) {

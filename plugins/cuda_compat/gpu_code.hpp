@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugins/cuda_compat/survey.hpp"
-#include "plugins/libraries/fatbin.hpp"
+#include "plugins/libs/fatbin.hpp"
 
 namespace gpulaunch::cuda_compat {
 

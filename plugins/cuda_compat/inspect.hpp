@@ -1,13 +1,13 @@
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 
 namespace gpulaunch::cuda_compat {
 
 // Every static check of one node. For probes alone.
-Reply inspect_stack(const Request& request);
+FactsReply inspect_stack(const InspectRequest& request);
 // The packages, on which nothing else depends. A quick launch checks them beside its collective.
 
-Reply audit_stack(const Request& request);
+FactsReply audit_stack(const AuditRequest& request);
 
 }  // namespace gpulaunch::cuda_compat

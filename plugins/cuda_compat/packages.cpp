@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/tree.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/version.hpp"
-#include "plugins/libraries/mapped_file.hpp"
+#include "plugins/libs/mapped_file.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 // Only for code without a list of its files. A script's directory can hold a data set.
 constexpr int deepest_walk = 5;
 constexpr int most_entries_in_a_walk = 20000;
+// CBOR, since a path need not be text.
+constexpr const char* saved_packages = "packages.cbor";
 
 bool is_library_name(std::string_view path) {
   const auto at = path.rfind(".so");
@@ -194,5 +196,22 @@ const Package* Installed::owner_of(const fs::path& library) const {
 }
 
 Installed read_installed(const PythonEnvironment& python) { return Scanner().scan(python.search_path); }
+
+void save_installed(const Installed& installed, const fs::path& scratch) {
+  std::string bytes;
+  Json::to_cbor(installed, bytes);
+  try {
+    if (!scratch.empty()) replace_file(scratch / saved_packages, bytes);
+  } catch (const std::system_error&) {
+    return;
+  }
+}
+
+std::optional<Installed> take_saved_installed(const fs::path& scratch) {
+  const auto bytes = scratch.empty() ? std::nullopt : read_file(scratch / saved_packages, SIZE_MAX);
+  if (!bytes) return std::nullopt;
+  fs::remove(scratch / saved_packages);
+  return Json::from_cbor(*bytes).get<Installed>();
+}
 
 }  // namespace gpulaunch::cuda_compat

@@ -1,8 +1,7 @@
 // The Python packages on a search path, and their shared libraries, read from files alone. For probes.
 #pragma once
 
-#include "launcher/base/files.hpp"
-#include "launcher/inventory/inventory.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::cuda_compat {
 
@@ -18,6 +17,7 @@ struct Package {
   // The version that it asks for with ==, of a package whose name matches; empty when it does not.
   [[nodiscard]] std::string pin_on(const std::string& pattern) const;
 };
+GPULAUNCH_JSON(Package, name, version, root, requirements, libraries)
 
 struct Installed {
   std::vector<Package> packages;  // each name once: the first on the path
@@ -27,8 +27,13 @@ struct Installed {
   [[nodiscard]] const Package* find(const std::string& patterns) const;
   [[nodiscard]] const Package* owner_of(const fs::path& library) const;
 };
+GPULAUNCH_JSON(Installed, packages, malformed)
 
 std::string normal_package_name(std::string_view name);
 Installed read_installed(const PythonEnvironment& python);
+
+// From one probe to a later one, so that a network file system is read once. Nothing where the file could not be kept.
+void save_installed(const Installed& installed, const fs::path& scratch);
+std::optional<Installed> take_saved_installed(const fs::path& scratch);
 
 }  // namespace gpulaunch::cuda_compat

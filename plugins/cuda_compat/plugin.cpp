@@ -1,6 +1,6 @@
 #include "plugins/cuda_compat/plugin.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/compare.hpp"
 #include "plugins/cuda_compat/exercise.hpp"
 #include "plugins/cuda_compat/forward.hpp"
@@ -12,7 +12,7 @@
 namespace gpulaunch::cuda_compat {
 namespace {
 
-Reply prepare(const Request& request, const Exchange& /*exchange*/) {
+ChangesReply prepare(const PrepareRequest& request) {
   if (!request.job.sysroot.empty()) return {};
   auto reply = repair_driver_path(request);
   Variables repaired(request.env);
@@ -23,11 +23,7 @@ Reply prepare(const Request& request, const Exchange& /*exchange*/) {
   return reply;
 }
 
-Reply inspect(const Request& request, const Exchange& /*exchange*/) { return inspect_stack(request); }
-
-Reply audit(const Request& request, const Exchange& /*exchange*/) { return audit_stack(request); }
-
-Reply measure(const Request& request, const Exchange& /*exchange*/) { return exercise_stack(request); }
+MeasureReply measure(const MeasureRequest& request, const Exchange& /*exchange*/) { return exercise_stack(request); }
 
 std::string summarise_packages(const Stack& stack) {
   const auto packages = collect(stack.extensions, [](const auto& entry) { return entry.first; });
@@ -47,9 +43,9 @@ std::string summarise(const Stack& stack, const Request& request) {
   return join(parts, "; ");
 }
 
-Reply decide(const Request& request) {
+DecideReply decide(const DecideRequest& request) {
   if (request.phase == Phase::verify) return decide_exercise(request);
-  Reply reply;
+  DecideReply reply;
   if (request.phase == Phase::choose && request.job.check != CheckLevel::off)
     reply.findings = compare_stacks(request.nodes);
   append(reply.findings, compare_extensions(request.nodes));
@@ -61,7 +57,7 @@ Reply decide(const Request& request) {
 }
 
 // Without it, an NCCL error leaves the job hanging.
-void handle_async_errors(const Request& request, Reply& reply) {
+void handle_async_errors(const Request& request, ChangesReply& reply) {
   const auto& python = request.inventory.python;
   if (!python.torch) return;
   const auto [read, ignored] = async_error_variables(python);
@@ -76,16 +72,15 @@ void handle_async_errors(const Request& request, Reply& reply) {
        text("unset {}, and set {} if you want another value", ignored, read)});
 }
 
-Reply configure(const Request& request) {
-  Reply reply;
+ChangesReply configure(const ConfigureRequest& request) {
+  ChangesReply reply;
   reply.changes = stack_of(request.node).repairs;
   handle_async_errors(request, reply);
   return reply;
 }
 
-Reply diagnose(const Request& request) {
-  const auto finding = explain_symptom(request.failure.value("output", ""), stack_of(request.node));
-  return about_the_failure(request, finding);
+std::optional<Finding> explain_failure(const DiagnoseRequest& request) {
+  return explain_symptom(request.failure->output, stack_of(request.node));
 }
 
 void check_site(const JobInfo& job) {
@@ -95,15 +90,15 @@ void check_site(const JobInfo& job) {
 }  // namespace
 
 BuiltinPlugin plugin() {
-  return {"cuda_compat",
-          {{.hook = Hook::prepare, .in_probe = prepare},
-           {.hook = Hook::inspect, .in_probe = inspect},
-           {.hook = Hook::audit, .in_probe = audit},
-           {.hook = Hook::decide, .pure = decide},
-           {.hook = Hook::measure, .in_probe = measure},
-           {.hook = Hook::configure, .pure = configure},
-           {.hook = Hook::diagnose, .pure = diagnose}},
-          check_site};
+  return {.name = "cuda_compat",
+          .prepare = prepare,
+          .inspect = inspect_stack,
+          .audit = audit_stack,
+          .measure = measure,
+          .decide = decide,
+          .configure = configure,
+          .explain_failure = explain_failure,
+          .check_site = check_site};
 }
 
 }  // namespace gpulaunch::cuda_compat

@@ -2,7 +2,7 @@
 // hides a working copy. No settings.
 #pragma once
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch::cuda_compat {
 

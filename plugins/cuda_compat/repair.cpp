@@ -2,12 +2,11 @@
 
 #include <cuda.h>
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/shared_library.hpp"
-#include "launcher/inventory/devices.hpp"
-#include "launcher/process/probe.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/driver.hpp"
-#include "plugins/libraries/loader.hpp"
+#include "plugins/libs/loader.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
@@ -59,7 +58,8 @@ fs::path link_driver(const fs::path& scratch, const fs::path& working, const std
   return scratch / "driver";
 }
 
-Reply make_repair(const Request& request, const std::vector<FoundLibrary>& broken, int error, const fs::path& working) {
+ChangesReply make_repair(const Request& request, const std::vector<FoundLibrary>& broken, int error,
+                         const fs::path& working) {
   const auto& first = broken.front();
   const auto fault = text("{}, from {}, {} (cuInit gives {})", first.path.string(),
                           first.by == FoundBy::library_path ? "LD_LIBRARY_PATH" : "the loader's cache",
@@ -69,7 +69,7 @@ Reply make_repair(const Request& request, const std::vector<FoundLibrary>& broke
     return {
         .findings = {{"cuda_compat.not_repaired", Severity::note, text("{}; {} would work", fault, working.string())}}};
   }
-  Reply reply;
+  ChangesReply reply;
   if (drop) {
     for (const auto& library : broken)
       reply.changes.push_back({ChangeAction::remove, "LD_LIBRARY_PATH", library.entry, fault});
@@ -86,7 +86,7 @@ Reply make_repair(const Request& request, const std::vector<FoundLibrary>& broke
 
 }  // namespace
 
-Reply repair_driver_path(const Request& request) {
+ChangesReply repair_driver_path(const Request& request) {
   const auto copies = libraries::find_library("libcuda.so.1", request.env);
   const auto same_as_first = [&](const FoundLibrary& copy) {
     return real_path(copy.path) == real_path(copies.front().path);

@@ -1,8 +1,8 @@
 #include "plugins/cuda_compat/rules.hpp"
 
 #include "configs/incompatibilities.hpp"
-#include "launcher/base/ranges.hpp"
-#include "launcher/cli/data_file.hpp"
+#include "launcher/sdk/data_file.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/version.hpp"
 
 namespace gpulaunch::cuda_compat {
@@ -81,6 +81,7 @@ std::vector<Rule> load_rules(const JobInfo& job) {
     };
   };
   read_data_directory(fs::path(job.site_dir) / "incompatibilities", add_unless({}));
+  for (auto& rule : rules) rule.is_sites = true;
   const auto add_built_in = add_unless(rules);
   for (const auto& [name, source] : embedded::incompatibilities()) read_data(source, name, add_built_in);
   return rules;
@@ -93,6 +94,7 @@ Findings apply_rules(const std::vector<Rule>& rules, const Installed& installed,
     if (labels.empty() || source_clears_it(rule, python)) continue;
     findings.push_back({text("cuda_compat.incompatible.{}", rule.name), rule.severity,
                         text("{}: {}", join(labels, " with "), rule.message), rule.fix});
+    if (rule.is_sites) findings.back() = proven(findings.back());
   }
   return findings;
 }

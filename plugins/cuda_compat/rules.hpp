@@ -1,7 +1,7 @@
 // Packages that are known not to work together, as data. docs/software.md has the format.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 #include "plugins/cuda_compat/packages.hpp"
 
 namespace gpulaunch::cuda_compat {
@@ -12,6 +12,7 @@ struct Rule {
   Severity severity = Severity::warning;
   std::string message;
   std::string fix;
+  bool is_sites = false;
   std::map<std::string, Strings> packages;  // ranges by name; one range is enough
   Strings versions_differ;
   // A patched copy keeps its version number, so its source has the last word.

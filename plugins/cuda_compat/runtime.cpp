@@ -1,8 +1,8 @@
 #include "plugins/cuda_compat/runtime.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/cuda_compat/cudnn.hpp"
-#include "plugins/libraries/frameworks.hpp"
+#include "plugins/libs/frameworks.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {
@@ -148,6 +148,7 @@ class RuntimeCheck {
     const bool is_cured = left == nullptr || left->suspects.front().label() != fault.suspects.front().label();
     if (!is_cured || changes_others(loading.map, repaired.map, fault, copies)) return false;
     if (!survey_.request.job.repair) {
+      fault.finding = proven(fault.finding);
       runtime_.findings.push_back(
           {"cuda_compat.not_repaired", Severity::note, text("putting {} first would work", example.string())});
       return false;

@@ -1,10 +1,10 @@
 // What every static check of the job's software works from.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 #include "plugins/cuda_compat/packages.hpp"
-#include "plugins/cuda_compat/stack.hpp"
-#include "plugins/libraries/link_map.hpp"
+#include "plugins/libs/link_map.hpp"
+#include "plugins/libs/stack.hpp"
 
 namespace gpulaunch::cuda_compat {
 

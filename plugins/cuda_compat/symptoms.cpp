@@ -1,6 +1,6 @@
 #include "plugins/cuda_compat/symptoms.hpp"
 
-#include "launcher/inventory/tree.hpp"
+#include "launcher/sdk/machine.hpp"
 #include "plugins/cuda_compat/driver.hpp"
 #include "plugins/cuda_compat/extensions.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plugins/cuda_compat/stack.hpp"
+#include "plugins/libs/stack.hpp"
 
 namespace gpulaunch::cuda_compat {
 

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/text.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::cuda_compat {
 namespace {

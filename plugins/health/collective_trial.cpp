@@ -1,13 +1,12 @@
 #include <cmath>
 #include <set>
 
-#include "launcher/base/parallel.hpp"
-#include "launcher/base/ranges.hpp"
-#include "plugins/health/collective.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/health/gpu_figures.hpp"
 #include "plugins/health/transport.hpp"
-#include "plugins/libraries/nccl.hpp"
-#include "plugins/network/symptoms.hpp"
+#include "plugins/libs/collective.hpp"
+#include "plugins/libs/nccl.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
 
 namespace gpulaunch::health {
 namespace {
@@ -17,14 +16,17 @@ using kernels::RankStatus;
 constexpr int quick_passes = 2;
 constexpr int full_passes = 20;
 constexpr double share_of_free_memory = 0.9;
+constexpr const char* what_was_not_seen =
+    "Variables that the job's libraries set for themselves were not seen, so export them. If it uses no NCCL, give "
+    "--no-nccl";
 
-std::size_t bytes_of(const Request& request, const char* megabytes) {
+std::size_t bytes_of(const DecideRequest& request, const char* megabytes) {
   constexpr std::size_t kernel_stride = 16;
   const auto bytes = static_cast<std::size_t>(request.settings.at(megabytes).get<double>() * (1U << 20U));
   return std::max(bytes - bytes % kernel_stride, kernel_stride);
 }
 
-std::vector<kernels::LocalTask> local_tasks(const Request& request) {
+std::vector<kernels::LocalTask> local_tasks(const DecideRequest& request) {
   const auto gpus = collect(request.nodes, [](const NodeInfo& node) { return facts_of(node).gpus; });
   std::map<std::string, int> users;
   for (const auto& own : gpus) {
@@ -38,6 +40,21 @@ std::vector<kernels::LocalTask> local_tasks(const Request& request) {
     task.burn_seconds = request.settings.at("burn_seconds").get<double>();
     return task;
   });
+}
+
+// A healthy NCCL can take minutes to start, and longer the more hosts there are. A retry gets as long as the first try.
+Timeouts timeouts_for(const DecideRequest& request, Scope scope) {
+  const double seconds =
+      request.timeout * std::max(1.0, std::log2(static_cast<double>(hosts_of(request.nodes).size())) / 3);
+  const double pairs = std::min(request.timeout, request.settings.at("pair_timeout").get<double>());
+  return {2 * seconds, scope == Scope::whole_job ? seconds : pairs, 10 * seconds};
+}
+
+PluginRound round_with(const Timeouts& timeouts, const char* library) {
+  return {.timeout = timeouts.at_most,
+          .waiting = text("{} is being checked, and can take minutes to start. It counts as hung after {:g} s without "
+                          "progress",
+                          library, timeouts.starting)};
 }
 
 // 0 where hosts are too few to compare, or do not have equal runs of ranks.
@@ -60,7 +77,7 @@ struct CollectiveReport {
   std::vector<NodeChoices> by_node;
 };
 
-CollectiveReport gather(const Request& request, const TaskGroup& group) {
+CollectiveReport gather(const DecideRequest& request, const TaskGroup& group) {
   CollectiveReport report;
   const auto results = collect_in_parallel(group.results, [](const NodeResult& answer) {
     return answer.outcome == Outcome::ok ? answer.result.get<CollectiveResult>() : CollectiveResult();
@@ -79,8 +96,7 @@ CollectiveReport gather(const Request& request, const TaskGroup& group) {
     }
     const auto& result = results[i];
     for (std::size_t gpu = 0; gpu < result.ranks.size(); ++gpu)
-      report.ranks.push_back(
-          {&node, facts.gpus.at(gpu), facts.models.at(gpu), result.ranks[gpu], result.choices.first_warning});
+      report.ranks.push_back({&node, facts.gpus.at(gpu), facts.models.at(gpu), result.ranks[gpu]});
     report.by_node.push_back({node.host, result.choices});
     if (report.choices.network.empty()) report.choices = result.choices;
     for (const auto& transport : result.choices.transports) add_once(report.choices.transports, transport);
@@ -106,7 +122,8 @@ Json sweep_details(const CollectiveReport& report) {
   return details;
 }
 
-void summarise(const Request& request, const CollectiveReport& report, const kernels::RankTask& task, Trial& trial) {
+void summarise(const DecideRequest& request, const CollectiveReport& report, const kernels::RankTask& task,
+               Trial& trial) {
   const double seconds = least_of(report, [](const auto& result) { return result.seconds; });
   const double bus_bandwidth = kernels::bus_bandwidth({"all_reduce", task.bytes, seconds}, task.ranks);
   const bool checked =
@@ -149,19 +166,19 @@ void summarise(const Request& request, const CollectiveReport& report, const ker
 }
 
 Finding collective_error(const RankReport& rank, bool on_every_rank, Severity severity) {
-  const auto said = rank.nccl_warning.empty() ? "" : ". NCCL says: " + rank.nccl_warning;
-  // An error that NCCL blames on a shortage of memory is a busy GPU's.
-  if (contains(said, "out of memory"))
-    return {"health.collective_skipped", Severity::skipped, "the NCCL check: a GPU's memory is in use", "",
-            rank.node->host};
-  const auto symptom = network::explain_symptom(rank.nccl_warning);
-  return {
-      "health.collective_failed", severity,
-      text("the NCCL check failed on {}: {}{}", on_every_rank ? "every rank" : rank.label(), rank.result.problem, said),
-      symptom ? text("most likely, {}: {}", symptom->message, symptom->fix)
-              : "training would fail in the same way. `gpulaunch doctor` shows the variables in force, and "
-                "NCCL_DEBUG=INFO with --check off shows NCCL's own account",
-      rank.node->host};
+  const auto& warnings = rank.result.nccl_warnings;
+  // The last is often only the consequence of the one before.
+  const Strings nearest(warnings.end() - std::min<std::ptrdiff_t>(std::ssize(warnings), 2), warnings.end());
+  const auto symptom = explain_nccl_symptom(join(reversed(warnings), "\n"));
+  return {"health.collective_failed", severity,
+          text("the NCCL check failed on {}: {}{}{}", on_every_rank ? "every rank" : rank.label(), rank.result.problem,
+               nearest.empty() ? "" : ". NCCL says: ", join(nearest, "; then: ")),
+          text("{}. {}",
+               symptom ? text("most likely, {}: {}", symptom->message, symptom->fix)
+                       : "`gpulaunch doctor` shows the variables in force, and NCCL_DEBUG=INFO with --check off shows "
+                         "NCCL's own account",
+               what_was_not_seen),
+          rank.node->host};
 }
 
 // In a hang every rank waits. The one that is stopped, or alone is behind the others, is the one that they wait for.
@@ -175,25 +192,34 @@ const RankReport* find_laggard(const std::vector<RankReport>& ranks) {
 }
 
 Finding describe_hang(const CollectiveReport& report, double timeout, Severity severity) {
+  const double idle =
+      std::ranges::max(collect(report.ranks, [](const RankReport& rank) { return rank.result.idle_seconds; }));
+  const auto lead = text("the NCCL check made no progress for {:.0f} s", idle > 0 ? idle : timeout);
+  const auto hang = [&](const std::string& where, const char* cure, const std::string& host) {
+    return Finding{"health.collective_hung", severity, lead + where,
+                   text("{}; if it is only slow, raise --check-timeout. {}", cure, what_was_not_seen), host};
+  };
   if (const auto* laggard = find_laggard(report.ranks)) {
-    return {"health.collective_hung", severity,
-            text("the NCCL check did not finish within {:g} s: {} {} {}, and the others waited for it", timeout,
-                 laggard->label(), laggard->result.frozen ? "froze" : "got stuck", laggard->result.problem),
-            "check that GPU with nvidia-smi, and the kernel log; if it is only slow, raise --check-timeout",
-            laggard->node->host};
+    return hang(text(": {} {} {}, and the others waited for it", laggard->label(),
+                     laggard->result.frozen ? "froze" : "got stuck", laggard->result.problem),
+                "check that GPU with nvidia-smi, and the kernel log", laggard->node->host);
   }
   Strings slow;
+  std::set<std::string> machines;
   for (const auto& rank : report.ranks) {
+    machines.insert(rank.node->host.substr(0, rank.node->host.find('#')));
     if (rank.result.status == RankStatus::timed_out &&
         (slow.empty() || !slow.back().starts_with(rank.node->host + " ")))
       slow.push_back(text("{} ({})", rank.node->host, rank.result.problem));
   }
-  return {"health.collective_hung", severity,
-          text("the NCCL check did not finish within {:g} s on {}", timeout, abbreviate(slow, 4)),
-          "check the firewall and the fabric between those nodes; if they are only slow, raise --check-timeout"};
+  return hang(" on " + abbreviate(slow, 4),
+              machines.size() == 1 ? "the IOMMU or ACS often blocks traffic between a host's GPUs: turn them off, or "
+                                     "set NCCL_P2P_DISABLE=1"
+                                   : "check the firewall and the fabric between those nodes",
+              "");
 }
 
-void read_failures(const Request& request, const CollectiveReport& report, double timeout, Trial& trial) {
+void read_failures(const DecideRequest& request, const CollectiveReport& report, double timeout, Trial& trial) {
   const auto any_is = [&](RankStatus status) {
     return std::ranges::any_of(report.ranks, [&](const RankReport& rank) { return rank.result.status == status; });
   };
@@ -209,14 +235,14 @@ void read_failures(const Request& request, const CollectiveReport& report, doubl
     const bool needed = facts_of(*rank.node).needs_cuda && (job_communicates || status == RankStatus::gpu_failed);
     if (status == RankStatus::wrong_values) {
       trial.suspicions.push_back(
-          {"health.wrong_values", Severity::error,
-           text("NCCL gave {} wrong values: {}", rank.label(), rank.result.problem),
-           "a GPU, a link or this NCCL corrupts data. Do not train on these nodes until it is found", host});
+          proven({"health.wrong_values", Severity::error,
+                  text("NCCL gave {} wrong values: {}", rank.label(), rank.result.problem),
+                  "a GPU, a link or this NCCL corrupts data. Do not train on these nodes until it is found", host}));
     } else if (status == RankStatus::gpu_failed || status == RankStatus::failed ||
                (status == RankStatus::peer_failed && !cause_is_known)) {
       const auto finding = collective_error(rank, all_alike, needed ? Severity::error : Severity::warning);
-      (status == RankStatus::gpu_failed || finding.severity == Severity::skipped ? trial.findings : trial.suspicions)
-          .push_back(finding);
+      (status == RankStatus::gpu_failed ? trial.findings : trial.suspicions)
+          .push_back(job_communicates ? suspected(finding) : finding);
     } else if (status == RankStatus::unavailable) {
       trial.findings.push_back(
           {"health.collective_skipped", Severity::skipped, "the NCCL check: " + rank.result.problem, "", host});
@@ -226,7 +252,8 @@ void read_failures(const Request& request, const CollectiveReport& report, doubl
   trial.skipped = find_by(trial.findings, &Finding::id, "health.collective_skipped") != nullptr;
   if (!any_is(RankStatus::timed_out) || cause_is_known) return;
   const bool needed = job_communicates && facts_of(*report.ranks.front().node).needs_cuda;
-  trial.suspicions.push_back(describe_hang(report, timeout, needed ? Severity::error : Severity::warning));
+  const auto hang = describe_hang(report, timeout, needed ? Severity::error : Severity::warning);
+  trial.suspicions.push_back(job_communicates ? suspected(hang) : hang);
 }
 
 }  // namespace
@@ -247,25 +274,24 @@ Findings obstacles_to_collective(const std::vector<NodeInfo>& nodes) {
   return obstacles;
 }
 
-PluginRound collective_round(const Request& request, const Groups& groups, Scope scope) {
+PluginRound collective_round(const DecideRequest& request, const Groups& groups, Scope scope) {
   const bool whole = scope == Scope::whole_job;
   const bool full = whole && request.job.check == CheckLevel::full;
   const auto local = whole ? local_tasks(request) : std::vector<kernels::LocalTask>(request.nodes.size());
   kernels::RankTask common{.bytes = bytes_of(request, full ? "full_megabytes" : "megabytes"),
                            .passes = full ? full_passes : quick_passes + (whole ? 0 : 2),
                            .neighbour_distance = whole ? ranks_on_each_host(request.nodes) : 0,
-                           .sweep = full};
-  PluginRound round{.exchange = true};
-  // NCCL takes longer to start the more hosts there are.
-  round.timeout =
-      whole ? request.timeout * std::max(1.0, std::log2(static_cast<double>(hosts_of(request.nodes).size())) / 3)
-            : std::min(request.timeout, request.settings.at("pair_timeout").get<double>());
+                           .sweep = full,
+                           .sweep_seconds = full ? request.timeout / 4 : 0};
+  const auto timeouts = timeouts_for(request, scope);
+  auto round = round_with(timeouts, "NCCL");
+  round.exchange = true;
   for (const auto& nodes : groups) {
     std::vector<CollectiveTask> tasks;
     common.rank = 0;
     for (const int node : nodes) {
       const auto& facts = facts_of(request.nodes[node]);
-      auto& task = tasks.emplace_back(CollectiveTask{static_cast<int>(facts.gpus.size()), common});
+      auto& task = tasks.emplace_back(CollectiveTask{static_cast<int>(facts.gpus.size()), common, timeouts});
       task.first.nccl = facts.nccl;
       task.first.local = local[node];
       common.rank += task.gpus;
@@ -276,20 +302,23 @@ PluginRound collective_round(const Request& request, const Groups& groups, Scope
   return round;
 }
 
-std::optional<PluginRound> local_round(const Request& request) {
+std::optional<PluginRound> local_round(const DecideRequest& request) {
   const auto local = local_tasks(request);
-  TaskGroup group;
+  const auto timeouts = timeouts_for(request, Scope::whole_job);
+  auto round = round_with(timeouts, "CUDA");
+  auto& group = round.groups.emplace_back();
   int rank = 0;
   for (int node = 0; node < std::ssize(request.nodes); ++node) {
     const auto gpus = static_cast<int>(facts_of(request.nodes[node]).gpus.size());
     if (gpus == 0) continue;
     group.nodes.push_back(node);
-    group.tasks.emplace_back(CollectiveTask{gpus, {.rank = std::exchange(rank, rank + gpus), .local = local[node]}});
+    group.tasks.emplace_back(
+        CollectiveTask{gpus, {.rank = std::exchange(rank, rank + gpus), .local = local[node]}, timeouts});
   }
-  return group.nodes.empty() ? std::nullopt : std::optional(PluginRound{{group}});
+  return group.nodes.empty() ? std::nullopt : std::optional(round);
 }
 
-Trial read_collective(const Request& request, const TaskGroup& group, double timeout) {
+Trial read_collective(const DecideRequest& request, const TaskGroup& group, double timeout) {
   Trial trial;
   const auto report = gather(request, group);
   const auto task = group.tasks.front().get<CollectiveTask>().first;
@@ -302,6 +331,10 @@ Trial read_collective(const Request& request, const TaskGroup& group, double tim
   if (const auto gpus = summarise_gpus(report.ranks); !gpus.empty())
     trial.summary += (trial.summary.empty() ? "" : "; ") + gpus;
   trial.details["gpus"] = gpu_details(request, report.ranks);
+  int untested = 0;
+  for (const int node : group.nodes) untested += facts_of(request.nodes[node]).untested_gpus;
+  trial.details["untested_gpus"] = untested;
+  if (untested > 0 && !trial.summary.empty()) trial.summary += text("; {} not tested", counted(untested, "other GPU"));
   return trial;
 }
 

@@ -1,8 +1,7 @@
 #include "plugins/health/counters.hpp"
 
-#include "launcher/inventory/rdma_ports.hpp"
-#include "launcher/inventory/system.hpp"
-#include "plugins/network/grammars.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "plugins/libs/grammars.hpp"
 
 namespace gpulaunch::health {
 
@@ -10,7 +9,7 @@ Findings check_port_counters(const Request& request) {
   const auto in_use = user_setting("NCCL_IB_HCA", request.env, request.inventory);
   Findings findings;
   for (const auto& port : request.inventory.rdma_ports) {
-    if (!in_use || !port.active || !network::nccl_list_selects(in_use->value, port.device, port.port)) continue;
+    if (!in_use || !port.active || !nccl_list_selects(in_use->value, port.device, port.port)) continue;
     for (const auto& [name, count] : read_error_counters(Tree(request.job.sysroot), port)) {
       const auto before = port.error_counters.find(name);
       if (before == port.error_counters.end() ||

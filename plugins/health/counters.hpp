@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 
 namespace gpulaunch::health {
 

@@ -1,28 +1,29 @@
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/health/trials.hpp"
-#include "plugins/network/symptoms.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 
 namespace gpulaunch::health {
 
-PluginRound exchange_round(const Request& request, const Groups& groups, Scope scope) {
+PluginRound exchange_round(const DecideRequest& request, const Groups& groups, Scope scope) {
   // The ring only has to raise a suspicion. A pair's figure convicts, so it is the best of more and larger samples.
   const bool thorough = scope == Scope::part || request.job.check == CheckLevel::full;
+  // A path that has just been dead for two rounds gets less time.
+  const double timeout = request.settings.at("connect_timeout").get<double>() * (no_network_works(request) ? 0.4 : 1);
   PluginRound round{.exchange = true};
   for (const auto& nodes : groups) {
     auto& group = round.groups.emplace_back(TaskGroup{.nodes = nodes});
     for (const int node : nodes) {
-      group.tasks.emplace_back(
-          tcp_ring::RingTask{.addresses = {request.nodes[node].address},
-                             .connect_seconds = request.settings.at("connect_timeout").get<double>(),
-                             .max_block = thorough ? 4U << 20U : 256U << 10U,
-                             .samples = thorough ? 5 : 2});
+      group.tasks.emplace_back(tcp_ring::RingTask{.addresses = {request.nodes[node].address},
+                                                  .connect_seconds = timeout,
+                                                  .max_block = thorough ? 4U << 20U : 256U << 10U,
+                                                  .samples = thorough ? 5 : 2});
     }
   }
   return round;
 }
 
-Trial read_exchange(const Request& request, const TaskGroup& group) {
+Trial read_exchange(const DecideRequest& request, const TaskGroup& group) {
   Trial trial;
   std::uint64_t bytes = 0;
   std::vector<double> rates;
@@ -38,13 +39,13 @@ Trial read_exchange(const Request& request, const TaskGroup& group) {
     if (link.wrong_words > 0) {
       trial.timeouts_only = false;
       trial.suspicions.push_back(
-          {"health.wrong_values", Severity::error,
-           text("data sent to {} arrived damaged: {} of {} words wrong", to, link.wrong_words, link.bytes / 4),
-           network::damage_cure, from});
+          proven({"health.wrong_values", Severity::error,
+                  text("data sent to {} arrived damaged: {} of {} words wrong", to, link.wrong_words, link.bytes / 4),
+                  damage_cure, from}));
     } else if (!link.works()) {
       trial.suspicions.push_back(
-          {"health.link_dead", Severity::error, text("cannot send to {}: {}", to, link.error),
-           "check the route, firewall and MTU between them, and GLOO_SOCKET_IFNAME if you set it", from});
+          proven({"health.link_dead", Severity::error, text("cannot send to {}: {}", to, link.error),
+                  "check the route, firewall and MTU between them, and GLOO_SOCKET_IFNAME if you set it", from}));
     } else {
       rates.push_back(link.bits_per_second);
       if (from != next) trial.neighbour_rates.push_back(link.bits_per_second);

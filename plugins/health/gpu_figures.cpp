@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::health {
 namespace {
@@ -33,7 +33,7 @@ std::vector<const RankReport*> alone_on_their_gpus(const std::vector<RankReport>
   return alone;
 }
 
-void compare_with_peers(const Request& request, const std::vector<const RankReport*>& ranks, const Figure& figure,
+void compare_with_peers(const DecideRequest& request, const std::vector<const RankReport*>& ranks, const Figure& figure,
                         Findings& findings) {
   std::map<std::string, std::vector<double>> by_model;
   for (const auto* rank : ranks) {
@@ -57,17 +57,18 @@ void compare_with_peers(const Request& request, const std::vector<const RankRepo
 
 }  // namespace
 
-Findings judge_gpus(const Request& request, const std::vector<RankReport>& ranks) {
+Findings judge_gpus(const DecideRequest& request, const std::vector<RankReport>& ranks) {
   Findings findings;
   for (const auto& rank : ranks) {
     const auto& local = rank.result.local;
     const auto& host = rank.node->host;
     if (!local.wrong_memory.empty())
-      findings.push_back({"health.bad_memory", Severity::error,
-                          text("the memory test of {} had {}", rank.label(), local.wrong_memory), bad_gpu_cure, host});
+      findings.push_back(
+          proven({"health.bad_memory", Severity::error,
+                  text("the memory test of {} had {}", rank.label(), local.wrong_memory), bad_gpu_cure, host}));
     if (!local.wrong_arithmetic.empty())
-      findings.push_back({"health.bad_arithmetic", Severity::error,
-                          text("on {}, {}", rank.label(), local.wrong_arithmetic), bad_gpu_cure, host});
+      findings.push_back(proven({"health.bad_arithmetic", Severity::error,
+                                 text("on {}, {}", rank.label(), local.wrong_arithmetic), bad_gpu_cure, host}));
     for (const auto& skipped : local.skipped)
       findings.push_back({"health.gpu_test_skipped", Severity::skipped, skipped, "", host});
     if (rank.result.unchecked.empty()) continue;
@@ -96,7 +97,7 @@ std::string summarise_gpus(const std::vector<RankReport>& ranks) {
   return summary;
 }
 
-Json gpu_details(const Request& request, const std::vector<RankReport>& ranks) {
+Json gpu_details(const DecideRequest& request, const std::vector<RankReport>& ranks) {
   // Every node is sent these.
   const std::size_t most = request.job.command == Mode::doctor ? 64 : 8;
   auto details = Json::array();

@@ -1,8 +1,8 @@
 // Reads the GPUs' own checks, and compares each GPU with its peers. No I/O.
 #pragma once
 
-#include "kernels/rank_probe.hpp"
 #include "plugins/health/trials.hpp"
+#include "plugins/libs/collective.hpp"
 
 namespace gpulaunch::health {
 
@@ -11,15 +11,14 @@ struct RankReport {
   std::string gpu;
   std::string model;
   kernels::RankResult result;
-  std::string nccl_warning;
 
   [[nodiscard]] std::string label() const { return text("rank {} ({})", result.rank, gpu); }
 };
 
-Findings judge_gpus(const Request& request, const std::vector<RankReport>& ranks);
+Findings judge_gpus(const DecideRequest& request, const std::vector<RankReport>& ranks);
 // Empty when no GPU was tested.
 std::string summarise_gpus(const std::vector<RankReport>& ranks);
 // The first 64.
-Json gpu_details(const Request& request, const std::vector<RankReport>& ranks);
+Json gpu_details(const DecideRequest& request, const std::vector<RankReport>& ranks);
 
 }  // namespace gpulaunch::health

@@ -1,24 +1,17 @@
 #include "plugins/health/investigation.hpp"
 
-#include <numeric>
-
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/health/trials.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
+#include "plugins/health/workarounds.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 
 namespace gpulaunch::health {
 namespace {
 
 bool is_on_gpus(const PluginRound& round) { return round.groups.front().tasks.front().contains("gpus"); }
 
-Groups whole_job(const Request& request) {
-  Groups all(1, Group(request.nodes.size()));
-  std::iota(all.front().begin(), all.front().end(), 0);
-  return all;
-}
-
-Reply ask_for(PluginRound round, std::string label) {
-  Reply reply;
+DecideReply ask_for(PluginRound round, std::string label) {
+  DecideReply reply;
   round.label = std::move(label);
   reply.round = std::move(round);
   return reply;
@@ -27,20 +20,20 @@ Reply ask_for(PluginRound round, std::string label) {
 // Follows up one test of the whole job, over NCCL or over TCP.
 class FollowUp {
  public:
-  FollowUp(const Request& request, Rounds rounds)
+  FollowUp(const DecideRequest& request, Rounds rounds)
       : request_(request),
         on_gpus_(is_on_gpus(rounds.front())),
         hosts_(hosts_of(request.nodes)),
         later_(rounds.subspan(1)),
         whole_(read(rounds.front(), 0)) {}
 
-  Reply run() {
+  DecideReply run() {
     reply_.findings = whole_.findings;
     reply_.summary = whole_.summary;
     reply_.details = whole_.details;
     const bool has_culprit = find_by(whole_.findings, &Finding::severity, Severity::error) != nullptr;
     if (has_culprit || whole_.skipped) return std::move(reply_);
-    if (failed() && !whole_.timeouts_only && (hosts_.size() < 3 || is_one_gpus_own())) {
+    if (failed() && !is_worth_tracing()) {
       append(reply_.findings, whole_.suspicions);
       return std::move(reply_);
     }
@@ -81,18 +74,27 @@ class FollowUp {
     return (on_gpus_ ? collective_round : exchange_round)(request_, groups, Scope::part);
   }
 
+  [[nodiscard]] bool is_worth_tracing() const {
+    if (!whole_.timeouts_only) return hosts_.size() >= 3 && !is_one_gpus_own();
+    // Each try at a hang is a long wait, and is wasted on a job that will start in any case.
+    return !on_gpus_ || (hosts_.size() > 1 && !request_.inventory.script.steers_nccl());
+  }
+
   // Bad input to an all-reduce would have reached every rank.
   [[nodiscard]] bool is_one_gpus_own() const {
     return on_gpus_ && whole_.suspicions.size() == 1 && whole_.suspicions.front().id == "health.wrong_values";
   }
 
-  [[nodiscard]] bool stands_out() const {
-    auto rates = whole_.neighbour_rates;
-    if (rates.size() < 3 || !has_network()) return false;
-    std::ranges::sort(rates);
-    // Against the upper quartile: one slow host is on two links, and this is only a suspicion.
-    return rates.front() < setting("straggler_ratio") * rates[rates.size() * 3 / 4];
+  [[nodiscard]] InquiryTerms terms() const {
+    InquiryTerms terms{static_cast<int>(hosts_.size()), tries_all_pairs(),
+                       has_network() ? setting("straggler_ratio") : 0};
+    if (on_gpus_)
+      terms.domains =
+          collect(hosts_, [&](const Group& host) { return facts_of(request_.nodes[host.front()]).nvlink_domain; });
+    return terms;
   }
+
+  [[nodiscard]] bool stands_out() const { return ring_has_straggler(terms(), whole_.neighbour_rates); }
 
   static const Finding& first_failure(const Trial& trial) {
     return trial.suspicions.empty() ? *find_by(trial.findings, &Finding::severity, Severity::error)
@@ -147,8 +149,7 @@ class FollowUp {
         if (trial.outcome() == PairOutcome::fails) failures_.emplace_back(tests.back().hosts, first_failure(trial));
       }
     }
-    const auto step = inquire(
-        {static_cast<int>(hosts_.size()), tries_all_pairs(), has_network() ? setting("straggler_ratio") : 0}, tests_);
+    const auto step = inquire(terms(), tests_);
     if (step.next.empty()) report(step);
     return collect(step.next, [&](const Pair& pair) {
       auto nodes = hosts_[pair.first];
@@ -204,7 +205,7 @@ class FollowUp {
       findings.push_back({"health.cannot_tell", example.severity,
                           text("{} worked with no partner, but met too few that work to be blamed: {}",
                                names_of(step.dead.unsettled), example.message),
-                          example.fix});
+                          example.fix, "", example.certainty});
     }
     explained_ =
         !step.dead.hosts.empty() || !step.dead.links.empty() || (!step.dead.unsettled.empty() && hosts_.size() > 2);
@@ -212,21 +213,43 @@ class FollowUp {
   }
 
   void report_slow(const InquiryStep& step) {
+    const auto all = terms();
+    const auto slow_hosts = std::ssize(step.slow.hosts) + std::ssize(step.slow_in_domain.hosts);
+    if (step.usual_in_domain == 0) {
+      report_slow(step.slow, step.usual_bits_per_second, "", slow_hosts, [](Pair /*any*/) { return true; });
+      return;
+    }
+    const auto is_inside = [&](Pair pair) { return all.is_inside_domain(pair); };
+    report_slow(step.slow, step.usual_bits_per_second, " outside its NVLink domain", slow_hosts,
+                std::not_fn(is_inside));
+    report_slow(step.slow_in_domain, step.usual_in_domain, " in its NVLink domain", slow_hosts, is_inside);
+  }
+
+  // On one kind of link.
+  void report_slow(const Blame& slow, double usual_rate, const char* where, std::ptrdiff_t slow_hosts,
+                   const std::function<bool(Pair)>& is_of_kind) {
     // Above this, one TCP stream measures the processor.
     const auto is_measurable = [&](double rate) { return on_gpus_ || rate < tcp_ring::one_stream_ceiling; };
-    const auto usual = describe_rate(step.usual_bits_per_second);
+    const auto usual = describe_rate(usual_rate);
     const char* cure = "every step will wait for it. Check its link speed, cable and switch port";
-    for (const int host : step.slow.hosts) {
-      const double rate = best_rate_between(host);
+    for (const int host : slow.hosts) {
+      double rate = 0;
+      for (const auto& round : tests_) {
+        for (const auto& test : round) {
+          if (is_between(test.hosts, host, std::nullopt) && is_of_kind(test.hosts))
+            rate = std::max(rate, test.bits_per_second);
+        }
+      }
       if (!is_measurable(rate)) continue;
-      reply_.findings.push_back(
-          {"health.node_slow", Severity::warning,
-           text("this node reaches {} at best with any partner, and the others reach {}", describe_rate(rate), usual),
-           cure, name_of(host)});
-      if (std::ssize(step.slow.hosts) <= request_.expendable_nodes / std::ssize(hosts_[host]))
-        reply_.exclude.push_back(name_of(host));
+      const Finding finding{"health.node_slow", Severity::warning,
+                            text("this node reaches {} at best with any partner{}, and the others reach {}",
+                                 describe_rate(rate), where, usual),
+                            cure, name_of(host)};
+      const bool can_go = slow_hosts <= request_.expendable_nodes / std::ssize(hosts_[host]);
+      reply_.findings.push_back(can_go ? suspected(finding) : finding);
+      if (can_go) reply_.exclude.push_back(name_of(host));
     }
-    for (const auto& [a, b] : step.slow.links) {
+    for (const auto& [a, b] : slow.links) {
       const double rate = best_rate_between(a, b);
       if (is_measurable(rate)) {
         reply_.findings.push_back({"health.link_slow", Severity::warning,
@@ -237,10 +260,10 @@ class FollowUp {
     }
   }
 
-  // An error or a wrong value is proof by itself, though not of whose fault it is. A timeout is not.
+  // A TCP timeout that does not repeat is no dead path. What NCCL did is for the second opinion to judge.
   void report_unexplained() {
     auto finding = whole_.suspicions.front();
-    if (whole_.timeouts_only) finding.severity = Severity::warning;
+    if (whole_.timeouts_only && !on_gpus_) finding.severity = Severity::warning;
     if (!whole_.timeouts_only) finding.message = text("on {}, {}", std::exchange(finding.node, ""), finding.message);
     finding.message += hosts_.size() > 1
                            ? ". Tests in pairs did not repeat it, so there is no telling where the fault is"
@@ -275,7 +298,7 @@ class FollowUp {
         links, [](const auto& link) { return Json::array({link.first.first, link.first.second, link.second}); });
   }
 
-  const Request& request_;
+  const DecideRequest& request_;
   bool on_gpus_;
   Groups hosts_;
   Rounds later_;
@@ -283,11 +306,11 @@ class FollowUp {
   std::vector<std::vector<PairTest>> tests_;
   std::vector<std::pair<Pair, Finding>> failures_;
   bool explained_ = false;
-  Reply reply_;
+  DecideReply reply_;
 };
 
 // Where NCCL could not be tried, or only each GPU by itself, TCP shows at least that the nodes reach each other.
-Reply go_on_over_tcp(const Request& request, Rounds rounds, Reply so_far) {
+DecideReply go_on_over_tcp(const DecideRequest& request, Rounds rounds, DecideReply so_far) {
   if (request.nodes.size() == 1) return so_far;
   if (rounds.empty())
     return ask_for(exchange_round(request, whole_job(request), Scope::whole_job), "TCP around the ring");
@@ -301,23 +324,32 @@ Reply go_on_over_tcp(const Request& request, Rounds rounds, Reply so_far) {
 
 }  // namespace
 
-Reply investigate(const Request& request) {
+DecideReply investigate(const DecideRequest& request) {
   const Rounds rounds = request.rounds;
   const auto first_over_tcp = std::ranges::find_if_not(rounds, is_on_gpus);
   const Rounds on_gpus(rounds.begin(), first_over_tcp);
   const Rounds over_tcp(first_over_tcp, rounds.end());
-  Reply so_far;
+  DecideReply so_far;
   so_far.findings = obstacles_to_collective(request.nodes);
+  if (so_far.findings.empty() && no_network_works(request)) {
+    so_far.findings.push_back({"health.collective_skipped", Severity::skipped,
+                               "the NCCL check: no network reaches every node, so it would only hang"});
+  }
   if (so_far.findings.empty()) {
     if (rounds.empty())
       return ask_for(collective_round(request, whole_job(request), Scope::whole_job),
                      "every GPU, and NCCL across the job");
-    so_far = FollowUp(request, on_gpus).run();
+    const Rounds tracing(on_gpus.begin(), std::ranges::find_if(on_gpus, is_workaround));
+    so_far = FollowUp(request, tracing).run();
+    if (!so_far.round) so_far = try_workarounds(request, on_gpus.subspan(tracing.size()), std::move(so_far));
     // A busy GPU or an NCCL that does not load shows only once the collective is tried.
     if (so_far.round || find_by(so_far.findings, &Finding::id, "health.collective_skipped") == nullptr) return so_far;
   } else if (!on_gpus.empty()) {
     auto trial = read_collective(request, on_gpus.front().groups.front(), request.timeout);
-    for (auto& suspicion : trial.suspicions) suspicion.severity = Severity::warning;
+    for (auto& suspicion : trial.suspicions) {
+      suspicion.severity = Severity::warning;
+      suspicion.certainty.reset();
+    }
     append(so_far.findings, trial.findings);
     append(so_far.findings, trial.suspicions);
     so_far.summary = trial.summary;

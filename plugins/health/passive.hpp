@@ -1,7 +1,9 @@
 // What NVML and the kernel's log say of the workers' GPUs.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include <functional>
+
+#include "launcher/sdk/hooks.hpp"
 
 namespace gpulaunch::health {
 
@@ -11,10 +13,18 @@ struct GpuProcess {
   std::string name;  // empty for one outside this container
 };
 
+// The readings that change from moment to moment, and with the load.
+struct GpuSample {
+  std::uint64_t clock_reasons = 0;
+  unsigned pcie_width = 0;
+  unsigned most_pcie_width = 0;
+};
+
 // "Not supported" and every other error leave a field at its healthy value.
 struct GpuReadings {
   std::string label;  // "GPU 3 (GPU-1a2b...)"
   std::string model;
+  std::string uuid;
   bool lost = false;
   bool needs_reset = false;
   unsigned recovery_action = 0;
@@ -22,11 +32,12 @@ struct GpuReadings {
   bool remap_failed = false;
   bool retirement_pending = false;
   std::uint64_t uncorrected_errors = 0;  // since the driver started
-  std::uint64_t clock_reasons = 0;
+  GpuSample sample;
   std::optional<int> active_nvlinks;
-  unsigned pcie_width = 0;
-  unsigned most_pcie_width = 0;
+  bool reaches_nvswitch = false;
   std::string fabric_problem;
+  unsigned fabric_health = 0;  // NVML's mask
+  std::string nvlink_domain;
   std::vector<GpuProcess> processes;  // with pid 0 for memory that no visible process holds
 };
 
@@ -34,17 +45,26 @@ struct Xid {
   std::string pci_address;  // without its function
   int code = 0;
   double seconds_since_boot = 0;
+  bool says_fatal = false;
+  bool of_switch = false;  // an SXid
 };
 
 // For probes alone. `all_visible`: a GPU too lost to be listed would have been the job's.
 std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible);
+// For probes alone. Samples each GPU, for as long as `again` says so.
+std::vector<std::vector<GpuSample>> sample_gpus(const std::vector<Gpu>& gpus, const std::function<bool()>& again);
 // For probes alone. Empty when the log cannot be read.
 std::vector<Xid> read_xids();
 
-// These two do no I/O.
+// These do no I/O.
 Findings judge_readings(const std::vector<GpuReadings>& gpus, const Json& settings, bool needs_cuda);
 Findings judge_xids(const std::vector<Xid>& xids, const std::vector<Gpu>& gpus, const Json& settings,
                     double seconds_since_boot);
+// One sample proves nothing: an idle link narrows, and a change of clock shows as a slowdown.
+bool looks_suspect(const GpuSample& sample);
+std::optional<Finding> judge_clocks(const Gpu& gpu, std::vector<GpuSample> samples);
+// Only for samples of a time in which the GPU had work.
+std::optional<Finding> judge_pcie_width(const Gpu& gpu, const std::vector<GpuSample>& samples);
 
 std::string gpu_label(const Gpu& gpu);
 

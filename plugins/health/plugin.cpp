@@ -1,14 +1,15 @@
 #include "plugins/health/plugin.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/system.hpp"
-#include "plugins/cuda_compat/stack.hpp"
-#include "plugins/health/collective.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/health/counters.hpp"
 #include "plugins/health/investigation.hpp"
+#include "plugins/health/load_watch.hpp"
 #include "plugins/health/passive.hpp"
 #include "plugins/health/trials.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
+#include "plugins/libs/collective.hpp"
+#include "plugins/libs/stack.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 
 namespace gpulaunch::health {
 namespace {
@@ -16,37 +17,65 @@ namespace {
 // The kernel's log counts from the same moment as this clock.
 double seconds_since_boot() { return to_seconds(Clock::now().time_since_epoch()); }
 
-// Worker i is taken to use GPU i.
-std::vector<Gpu> workers_gpus(const Request& request) {
-  auto gpus = request.inventory.gpus;
-  gpus.resize(request.job.sysroot.empty() ? std::min<std::size_t>(request.node.workers, gpus.size()) : 0);
+// With only the GPUs that the workers use.
+Request job_of(const Request& request) {
+  auto job = narrowed_to_job(request, stack_of(request.node));
+  if (!request.job.sysroot.empty()) job.inventory.gpus.clear();
+  return job;
+}
+
+std::vector<Gpu> only(std::vector<Gpu> gpus, const Strings& uuids) {
+  std::erase_if(gpus, [&](const Gpu& gpu) { return !has(uuids, gpu.uuid); });
   return gpus;
 }
 
-Findings check_passively(const Request& request, bool needs_cuda, double xids_since) {
-  const auto gpus = workers_gpus(request);
-  const bool all_visible = !request.env.contains("CUDA_VISIBLE_DEVICES") &&
-                           request.inventory.driver.nvml_gpus > std::ssize(request.inventory.gpus);
-  if (request.job.check == CheckLevel::off || (gpus.empty() && !all_visible)) return {};
-  auto findings = judge_readings(read_gpus(gpus, all_visible), request.settings, needs_cuda);
-  auto xids = read_xids();
-  std::erase_if(xids, [&](const Xid& xid) { return xid.seconds_since_boot < xids_since; });
-  append(findings, judge_xids(xids, gpus, request.settings, seconds_since_boot()));
-  return findings;
+struct PassiveCheck {
+  Findings findings;
+  Strings suspects;
+  std::string nvlink_domain;
+};
+
+bool cuda_misses_gpus(const Request& request) {
+  return !request.env.contains("CUDA_VISIBLE_DEVICES") &&
+         request.inventory.driver.nvml_gpus > std::ssize(request.inventory.gpus);
 }
 
-Reply diagnose(const Request& request, const Exchange& /*exchange*/) {
+bool has_gpus_to_read(const Request& request, const std::vector<Gpu>& gpus) {
+  return request.job.check != CheckLevel::off && (!gpus.empty() || cuda_misses_gpus(request));
+}
+
+PassiveCheck check_passively(const Request& request, const std::vector<Gpu>& gpus, bool needs_cuda, double xids_since) {
+  if (!has_gpus_to_read(request, gpus)) return {};
+  const auto readings = read_gpus(gpus, cuda_misses_gpus(request));
+  PassiveCheck check{judge_readings(readings, request.settings, needs_cuda)};
+  for (const auto& gpu : readings) {
+    if (looks_suspect(gpu.sample)) check.suspects.push_back(gpu.uuid);
+    if (check.nvlink_domain.empty()) check.nvlink_domain = gpu.nvlink_domain;
+  }
+  auto xids = read_xids();
+  std::erase_if(xids, [&](const Xid& xid) { return xid.seconds_since_boot < xids_since; });
+  append(check.findings, judge_xids(xids, gpus, request.settings, seconds_since_boot()));
+  return check;
+}
+
+// After an attempt, the driver may still be freeing the workers' own.
+void ignore_held_memory(Findings& findings) {
+  std::erase_if(findings, [](const Finding& finding) { return finding.id == "health.memory_held"; });
+}
+
+FindingsReply diagnose(const DiagnoseRequest& request) {
   const auto& facts = facts_of(request.node);
-  Reply reply;
-  reply.findings = check_passively(request, facts.needs_cuda, facts.inspected_at);
-  // The driver may still be freeing the workers' own.
-  std::erase_if(reply.findings, [](const Finding& finding) { return finding.id == "health.memory_held"; });
+  const auto gpus = job_of(request).inventory.gpus;
+  auto passive = check_passively(request, gpus, facts.needs_cuda, facts.inspected_at);
+  FindingsReply reply{std::move(passive.findings)};
+  ignore_held_memory(reply.findings);
+  append(reply.findings, check_clocks_after_work(only(gpus, passive.suspects)));
   return reply;
 }
 
-Reply inspect(const Request& request, const Exchange& /*exchange*/) {
-  const auto gpus = workers_gpus(request);
-  const auto& stack = cuda_compat::stack_of(request.node);
+FactsReply inspect(const InspectRequest& request) {
+  const auto gpus = job_of(request).inventory.gpus;
+  const auto& stack = stack_of(request.node);
   const auto host_id = user_setting("NCCL_HOSTID", request.env, request.inventory);
   HealthFacts facts{.gpus = collect(gpus, &Gpu::uuid),
                     .models = collect(gpus, &Gpu::name),
@@ -54,47 +83,76 @@ Reply inspect(const Request& request, const Exchange& /*exchange*/) {
                     .nccl_host = host_id ? host_id->value : request.node.host.substr(0, request.node.host.find('#')),
                     .needs_cuda = stack.needs_cuda,
                     .why_no_collective = stack.why_no_nccl,
-                    .inspected_at = seconds_since_boot()};
+                    .inspected_at = seconds_since_boot(),
+                    .untested_gpus = static_cast<int>(request.inventory.gpus.size() - gpus.size())};
   if (std::ranges::any_of(gpus, &Gpu::mig)) facts.why_no_collective = "NCCL does not support MIG";
   if (gpus.empty())
     facts.why_no_collective = request.job.sysroot.empty() ? "no GPU is in use" : "no driver is opened under --sysroot";
-  Reply reply;
-  reply.findings = check_passively(request, stack.needs_cuda, 0);
+  if (request.inventory.amd_gpus > 0) facts.why_no_collective = "the probe has no code for AMD GPUs";
+  if (!request.job.nccl) facts.why_no_collective = "--no-nccl was given";
+  auto passive = check_passively(request, gpus, stack.needs_cuda, 0);
+  facts.nvlink_domain = std::move(passive.nvlink_domain);
+  facts.suspect_gpus = std::move(passive.suspects);
+  FactsReply reply;
+  reply.findings = std::move(passive.findings);
+  if (request.job.restart) ignore_held_memory(reply.findings);
   reply.facts = facts;
   return reply;
 }
 
-Reply decide(const Request& request) { return request.phase == Phase::verify ? investigate(request) : Reply(); }
+bool inspect_is_pure(const InspectRequest& request) { return !has_gpus_to_read(request, request.inventory.gpus); }
+
+DecideReply decide(const DecideRequest& request) {
+  return request.phase == Phase::verify ? investigate(request) : DecideReply();
+}
 
 // Gloo takes the first address of its interface. Without one, the rendezvous network is the only one that we know of.
 std::optional<std::string> gloo_address(const Request& request) {
+  // The script will replace whatever the variable holds now.
+  if (has(request.inventory.script.variables, "GLOO_SOCKET_IFNAME")) return std::nullopt;
   const auto names = split(value_of(request.env, "GLOO_SOCKET_IFNAME"), ',');
   const auto* nic = names.empty() ? nullptr : find_by(request.inventory.nics, &Nic::name, names.front());
   if (nic == nullptr || nic->addresses.front().address.starts_with("fe80:")) return std::nullopt;
   return nic->addresses.front().address;
 }
 
-Reply run_test(const Request& request, const Exchange& exchange) {
-  if (request.task.contains("gpus")) return run_collective(request.task.get<CollectiveTask>(), request, exchange);
+MeasureReply test_gpus(const CollectiveTask& task, const Request& request, const Exchange& exchange) {
+  const auto job = job_of(request);
+  const auto& gpus = job.inventory.gpus;
+  const bool tests_each_gpu = task.first.local.memory_bytes > 0;
+  LoadWatch watch(only(gpus, tests_each_gpu ? facts_of(request.node).suspect_gpus : Strings()));
+  auto reply = run_collective(task, job, exchange);
+  const auto ranks = reply.result.get<CollectiveResult>().ranks;
+  Strings worked;
+  for (std::size_t place = 0; place < ranks.size(); ++place) {
+    if (ranks[place].local.memory_bytes > 0) worked.push_back(gpus.at(place).uuid);
+  }
+  append(reply.findings, watch.finish(worked));
+  return reply;
+}
+
+MeasureReply run_test(const MeasureRequest& request, const Exchange& exchange) {
+  if (request.task.contains("gpus")) return test_gpus(request.task.get<CollectiveTask>(), request, exchange);
   auto task = request.task.get<tcp_ring::RingTask>();
   if (const auto address = gloo_address(request)) task.addresses = {*address};
   return {.result = tcp_ring::run(task, exchange, Clock::now() + from_seconds(request.timeout))};
 }
 
-Reply measure(const Request& request, const Exchange& exchange) {
+MeasureReply measure(const MeasureRequest& request, const Exchange& exchange) {
   auto reply = run_test(request, exchange);
-  reply.findings = check_port_counters(request);
+  append(reply.findings, check_port_counters(request));
   return reply;
 }
 
 }  // namespace
 
 BuiltinPlugin plugin() {
-  return {"health",
-          {{.hook = Hook::inspect, .in_probe = inspect},
-           {.hook = Hook::decide, .pure = decide},
-           {.hook = Hook::measure, .in_probe = measure},
-           {.hook = Hook::diagnose, .in_probe = diagnose}}};
+  return {.name = "health",
+          .inspect = inspect,
+          .measure = measure,
+          .diagnose = diagnose,
+          .decide = decide,
+          .inspect_is_pure = inspect_is_pure};
 }
 
 }  // namespace gpulaunch::health

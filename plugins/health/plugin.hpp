@@ -2,7 +2,7 @@
 // across the job, or TCP where that cannot run. Its settings are in configs/default.toml.
 #pragma once
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch::health {
 

@@ -1,9 +1,8 @@
 #include <fcntl.h>
 #include <nvml.h>
 
-#include "launcher/base/fd.hpp"
-#include "launcher/base/files.hpp"
-#include "launcher/base/shared_library.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/health/passive.hpp"
 
 #define GPULAUNCH_ASK(function, ...) ask<decltype(function)>(GPULAUNCH_SPELL(function), __VA_ARGS__)
@@ -18,18 +17,33 @@ class GpuReader {
   void read(const Gpu& gpu) {
     if (!GPULAUNCH_ASK(nvmlDeviceGetHandleByUUID, gpu.uuid.c_str(), &device_)) return;
     read_processes();
-    // An instance has its own memory and processes, and the rest is the whole GPU's.
-    if (gpu.uuid.starts_with("MIG-") && !GPULAUNCH_ASK(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, device_, &device_))
-      return;
+    if (!turn_to_whole(gpu)) return;
     read_memory_faults();
-    read_links(gpu.mig);
+    // MIG turns NVLink off.
+    if (!gpu.mig) {
+      read_links();
+      read_fabric();
+    }
     nvmlFieldValue_t action{.fieldId = NVML_FI_DEV_GET_GPU_RECOVERY_ACTION};
     if (GPULAUNCH_ASK(nvmlDeviceGetFieldValues, device_, 1, &action) && action.nvmlReturn == NVML_SUCCESS)
       readings_.recovery_action = action.value.uiVal;
+    readings_.sample = sample();
+  }
+
+  bool open_whole(const Gpu& gpu) {
+    return GPULAUNCH_ASK(nvmlDeviceGetHandleByUUID, gpu.uuid.c_str(), &device_) && turn_to_whole(gpu);
+  }
+
+  GpuSample sample() {
+    GpuSample now;
     // Under its first name, which every driver has and later headers deprecate.
     if (unsigned long long reasons = 0; ask<decltype(nvmlDeviceGetCurrentClocksEventReasons)>(
             "nvmlDeviceGetCurrentClocksThrottleReasons", device_, &reasons))
-      readings_.clock_reasons = reasons;
+      now.clock_reasons = reasons;
+    if (!GPULAUNCH_ASK(nvmlDeviceGetCurrPcieLinkWidth, device_, &now.pcie_width) ||
+        !GPULAUNCH_ASK(nvmlDeviceGetMaxPcieLinkWidth, device_, &now.most_pcie_width))
+      now.pcie_width = now.most_pcie_width = 0;
+    return now;
   }
 
   void touch(unsigned index) { GPULAUNCH_ASK(nvmlDeviceGetHandleByIndex_v2, index, &device_); }
@@ -45,6 +59,12 @@ class GpuReader {
     } catch (const LibraryError&) {
       return false;  // an older driver
     }
+  }
+
+  // An instance has its own memory and processes, and the rest is the whole GPU's.
+  bool turn_to_whole(const Gpu& gpu) {
+    return !gpu.uuid.starts_with("MIG-") ||
+           GPULAUNCH_ASK(nvmlDeviceGetDeviceHandleFromMigDeviceHandle, device_, &device_);
   }
 
   void read_memory_faults() {
@@ -64,27 +84,33 @@ class GpuReader {
       readings_.uncorrected_errors = count;
   }
 
-  void read_links(bool mig) {
-    unsigned width = 0;
-    unsigned most = 0;
-    if (GPULAUNCH_ASK(nvmlDeviceGetCurrPcieLinkWidth, device_, &width) &&
-        GPULAUNCH_ASK(nvmlDeviceGetMaxPcieLinkWidth, device_, &most)) {
-      readings_.pcie_width = width;
-      readings_.most_pcie_width = most;
-    }
-    // MIG turns NVLink off.
-    for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS && !mig; ++link) {
+  void read_links() {
+    for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS; ++link) {
       auto state = NVML_FEATURE_DISABLED;
-      if (GPULAUNCH_ASK(nvmlDeviceGetNvLinkState, device_, link, &state))
-        readings_.active_nvlinks = readings_.active_nvlinks.value_or(0) + (state == NVML_FEATURE_ENABLED ? 1 : 0);
+      if (!GPULAUNCH_ASK(nvmlDeviceGetNvLinkState, device_, link, &state)) continue;
+      const bool is_up = state == NVML_FEATURE_ENABLED;
+      readings_.active_nvlinks = readings_.active_nvlinks.value_or(0) + (is_up ? 1 : 0);
+      if (auto other_end = NVML_NVLINK_DEVICE_TYPE_UNKNOWN;
+          is_up && readings_.active_nvlinks == 1 &&
+          GPULAUNCH_ASK(nvmlDeviceGetNvLinkRemoteDeviceType, device_, link, &other_end))
+        readings_.reaches_nvswitch = other_end == NVML_NVLINK_DEVICE_TYPE_SWITCH;
     }
+  }
+
+  void read_fabric() {
     nvmlGpuFabricInfo_v2_t fabric{.version = nvmlGpuFabricInfo_v2};
-    if (mig || !GPULAUNCH_ASK(nvmlDeviceGetGpuFabricInfoV, device_, reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric)))
-      return;
+    if (!GPULAUNCH_ASK(nvmlDeviceGetGpuFabricInfoV, device_, reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric))) return;
     if (fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED && fabric.status != NVML_SUCCESS)
       readings_.fabric_problem = text("failed to join it (NVML error {})", static_cast<int>(fabric.status));
     if (fabric.state == NVML_GPU_FABRIC_STATE_NOT_STARTED || fabric.state == NVML_GPU_FABRIC_STATE_IN_PROGRESS)
       readings_.fabric_problem = "has not joined it";
+    if (fabric.state != NVML_GPU_FABRIC_STATE_COMPLETED || fabric.status != NVML_SUCCESS) return;
+    readings_.fabric_health = fabric.healthMask;
+    // As NCCL has it: a UUID of zeros says that NVLink ends at this host.
+    std::string cluster;
+    for (const unsigned byte : fabric.clusterUuid) cluster += text("{:02x}", byte);
+    if (cluster.find_first_not_of('0') != std::string::npos)
+      readings_.nvlink_domain = text("{}.{}", cluster, fabric.cliqueId);
   }
 
   void read_processes() {
@@ -96,6 +122,8 @@ class GpuReader {
         readings_.processes.push_back(
             {process.pid, process.usedGpuMemory, read_attribute(text("/proc/{}/comm", process.pid))});
     }
+    // Where the GPU's memory is a NUMA node, the kernel uses it too, and keeps the pages of processes that have ended.
+    if (unsigned node = 0; GPULAUNCH_ASK(nvmlDeviceGetNumaNodeId, device_, &node)) return;
     // A desktop's memory is no stray job's. Asking for none of its processes succeeds only when there are none.
     unsigned displays = 0;
     nvmlMemory_v2_t memory{.version = nvmlMemory_v2};
@@ -111,7 +139,7 @@ class GpuReader {
 };
 
 // "4,812,93511234,-;NVRM: Xid (PCI:0000:3b:00): 79, pid=..." or "...;NVRM: GPU 0000:3b:00.0: GPU has fallen off the
-// bus."
+// bus." or "...;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 ..."
 std::optional<Xid> parse_xid(const std::string& record) {
   constexpr int fallen_off_the_bus = 79;
   constexpr std::size_t address_size = std::string_view("0000:3b:00").size();
@@ -120,9 +148,11 @@ std::optional<Xid> parse_xid(const std::string& record) {
   const auto after = [&](std::string_view mark) {
     return contains(record, mark) ? record.substr(record.find(mark) + mark.size()) : "";
   };
-  if (const auto rest = replace_all(after("NVRM: Xid ("), "PCI:", ""); contains(rest, "): "))
+  const bool of_switch = contains(record, ": SXid (");
+  if (const auto rest = replace_all(after(of_switch ? ": SXid (" : "NVRM: Xid ("), "PCI:", ""); contains(rest, "): "))
     return Xid{lower(rest.substr(0, address_size)),
-               static_cast<int>(std::strtol(&rest[rest.find("): ") + 3], nullptr, 10)), seconds};
+               static_cast<int>(std::strtol(&rest[rest.find("): ") + 3], nullptr, 10)), seconds,
+               contains(rest, " Fatal ") || contains(rest, " Fatal,"), of_switch};
   if (const auto rest = after("NVRM: GPU "); contains(rest, "fallen off the bus"))
     return Xid{lower(rest.substr(0, address_size)), fallen_off_the_bus, seconds};
   return std::nullopt;
@@ -136,7 +166,8 @@ std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visibl
     const SharedLibrary nvml("libnvidia-ml.so.1");
     unsigned count = 0;
     if (GPULAUNCH_SYMBOL(nvml, nvmlInit_v2)() != NVML_SUCCESS) return all;
-    for (const auto& gpu : gpus) GpuReader(nvml, all.emplace_back(GpuReadings{gpu_label(gpu), gpu.name})).read(gpu);
+    for (const auto& gpu : gpus)
+      GpuReader(nvml, all.emplace_back(GpuReadings{gpu_label(gpu), gpu.name, gpu.uuid})).read(gpu);
     if (!all_visible || std::ranges::any_of(all, &GpuReadings::lost) ||
         GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetCount_v2)(&count) != NVML_SUCCESS)
       return all;
@@ -151,6 +182,24 @@ std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visibl
   }
 }
 
+std::vector<std::vector<GpuSample>> sample_gpus(const std::vector<Gpu>& gpus, const std::function<bool()>& again) {
+  std::vector<std::vector<GpuSample>> samples(gpus.size());
+  try {
+    const SharedLibrary nvml("libnvidia-ml.so.1");
+    if (GPULAUNCH_SYMBOL(nvml, nvmlInit_v2)() != NVML_SUCCESS) return samples;
+    GpuReadings unused;
+    GpuReader reader(nvml, unused);
+    while (again()) {
+      for (std::size_t place = 0; place < gpus.size(); ++place) {
+        if (reader.open_whole(gpus[place])) samples[place].push_back(reader.sample());
+      }
+    }
+    return samples;
+  } catch (const LibraryError&) {
+    return samples;
+  }
+}
+
 std::vector<Xid> read_xids() {
   const Fd log(::open("/dev/kmsg", O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   std::string content;
@@ -161,7 +210,8 @@ std::vector<Xid> read_xids() {
     content.append(record.data(), std::max<ssize_t>(size, 0));
   std::vector<Xid> xids;
   for (const auto& line : split(content, '\n')) {
-    if (const auto xid = contains(line, "NVRM: ") ? parse_xid(line) : std::nullopt) xids.push_back(*xid);
+    if (const auto xid = contains(line, "NVRM: ") || contains(line, "SXid") ? parse_xid(line) : std::nullopt)
+      xids.push_back(*xid);
   }
   return xids;
 }

@@ -1,6 +1,6 @@
 #include "plugins/health/transport.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::health {
 
@@ -8,7 +8,7 @@ bool uses_gpudirect(const NcclChoices& choices) {
   return std::ranges::any_of(choices.transports, [](const std::string& name) { return name.ends_with("/GDRDMA"); });
 }
 
-Findings confirm_transport(const Request& request, const std::vector<NodeChoices>& nodes) {
+Findings confirm_transport(const DecideRequest& request, const std::vector<NodeChoices>& nodes) {
   const auto* verdict = find_by(request.checks, &PluginSummary::plugin, "network");
   if (verdict == nullptr || !verdict->details.is_object() || !verdict->details.value("rdma", false)) return {};
   const auto transport = verdict->details.value("transport", "");
@@ -21,11 +21,12 @@ Findings confirm_transport(const Request& request, const std::vector<NodeChoices
     const bool used_the_network =
         std::ranges::any_of(choices.transports, [](const std::string& name) { return name.starts_with("NET/"); });
     if (choices.network == "Socket" || other_provider) {
-      findings.push_back({"health.wrong_transport", severity,
-                          text("the job was to use {}, but NCCL chose {}{}", transport.empty() ? "RDMA" : transport,
-                               other_provider ? text("libfabric's {} provider", choices.provider) : "TCP sockets",
-                               choices.first_warning.empty() ? "" : ". NCCL says: " + choices.first_warning),
-                          "NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET shows why it passed the transport over", host});
+      findings.push_back(
+          proven({"health.wrong_transport", severity,
+                  text("the job was to use {}, but NCCL chose {}{}", transport.empty() ? "RDMA" : transport,
+                       other_provider ? text("libfabric's {} provider", choices.provider) : "TCP sockets",
+                       choices.first_warning.empty() ? "" : ". NCCL says: " + choices.first_warning),
+                  "NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET shows why it passed the transport over", host}));
     } else if (choices.network.empty()) {
       findings.push_back({"health.transport_unconfirmed", Severity::skipped,
                           "the check of NCCL's transport: its log does not name one", "", host});

@@ -1,8 +1,8 @@
 // Holds what NCCL says that it used against the network plugin's plan. No I/O.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
-#include "plugins/health/nccl_log.hpp"
+#include "launcher/sdk/hooks.hpp"
+#include "plugins/libs/nccl_log.hpp"
 
 namespace gpulaunch::health {
 
@@ -12,6 +12,6 @@ struct NodeChoices {
 };
 
 bool uses_gpudirect(const NcclChoices& choices);
-Findings confirm_transport(const Request& request, const std::vector<NodeChoices>& nodes);
+Findings confirm_transport(const DecideRequest& request, const std::vector<NodeChoices>& nodes);
 
 }  // namespace gpulaunch::health

@@ -1,6 +1,8 @@
 #include "plugins/health/trials.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include <numeric>
+
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::health {
 
@@ -8,6 +10,19 @@ const HealthFacts& facts_of(const NodeInfo& node) {
   static const HealthFacts unknown{.why_no_collective = "this node's GPUs could not be read"};
   const auto* facts = node.facts.read<HealthFacts>("health");
   return facts != nullptr ? *facts : unknown;
+}
+
+Groups whole_job(const DecideRequest& request) {
+  Groups all(1, Group(request.nodes.size()));
+  std::iota(all.front().begin(), all.front().end(), 0);
+  return all;
+}
+
+bool no_network_works(const DecideRequest& request) {
+  const auto* verdict = find_by(request.checks, &PluginSummary::plugin, "network");
+  if (verdict == nullptr || !verdict->details.contains("networks")) return false;
+  return std::ranges::all_of(verdict->details["networks"],
+                             [](const Json& network) { return network.at("reaches_all") == false; });
 }
 
 Groups hosts_of(const std::vector<NodeInfo>& nodes) {
@@ -29,12 +44,12 @@ PairOutcome Trial::outcome() const {
   return summary.empty() ? PairOutcome::untested : PairOutcome::works;
 }
 
-void hold_to_floor(const Request& request, const char* setting, double figure, const std::string& what,
+void hold_to_floor(const DecideRequest& request, const char* setting, double figure, const std::string& what,
                    const std::string& host, Findings& findings) {
   const double floor = request.settings.at(setting).get<double>();
   if (figure > 0 && figure < floor)
-    findings.push_back({"health.below_floor", Severity::error,
-                        text("{} is {:.3g}, and {} is {:g}", what, figure, setting, floor), "", host});
+    findings.push_back(proven({"health.below_floor", Severity::error,
+                               text("{} is {:.3g}, and {} is {:g}", what, figure, setting, floor), "", host}));
 }
 
 }  // namespace gpulaunch::health

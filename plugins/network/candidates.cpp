@@ -3,8 +3,7 @@
 #include <map>
 #include <set>
 
-#include "launcher/base/address.hpp"
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 namespace {

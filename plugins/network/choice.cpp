@@ -1,6 +1,6 @@
 #include "plugins/network/choice.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -214,9 +214,9 @@ Choice choose(const std::vector<Host>& hosts, const std::vector<Trial>& trials, 
   const bool user_chose = chooser != hosts.end();
   if (user_chose && !prefer(pool, [&](const Trial& trial) { return nccl_would_use(hosts, trial, true); })) {
     choice.findings.push_back(
-        {"network.user_interface_unreachable", Severity::warning,
-         chooser->facts.interfaces_setting + " is kept, but selects no network that reaches every node",
-         text("unset it, or select {}", best_of_all.candidate.label())});
+        suspected({"network.user_interface_unreachable", Severity::warning,
+                   chooser->facts.interfaces_setting + " is kept, but selects no network that reaches every node",
+                   text("unset it, or select {}", best_of_all.candidate.label())}));
   } else if (user_chose) {
     append(choice.findings, find_stray_interfaces(hosts, pool, carries_payload));
   }

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/plugin/finding.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 #include "plugins/network/candidates.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
 
 namespace gpulaunch::network {
 

@@ -1,6 +1,5 @@
-#include "launcher/base/parallel.hpp"
-#include "launcher/base/ranges.hpp"
-#include "plugins/cuda_compat/stack.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/stack.hpp"
 #include "plugins/network/choice.hpp"
 #include "plugins/network/hooks.hpp"
 #include "plugins/network/ports.hpp"
@@ -88,7 +87,7 @@ std::string summarise_transport(const TransportChoice& choice, const Platform& p
   const auto& plan = choice.plan;
   const auto on = platform.title.empty() ? "" : " on " + platform.title;
   if (plan.carrier == Carrier::vendor) return platform.transport + on;
-  if (plan.carrier != Carrier::verbs) return plan.carrier == Carrier::sockets ? "no RDMA" : "";
+  if (plan.carrier != Carrier::verbs) return plan.carrier == Carrier::sockets ? "no RDMA for the whole job" : "";
   const auto ports = collect(choice.ports.front().used, [](const ChosenPort& port) {
     return port.gid ? text("{} (GID {})", port.name, port.gid->index) : port.name;
   });
@@ -99,7 +98,7 @@ std::string summarise_transport(const TransportChoice& choice, const Platform& p
 
 class Decision {
  public:
-  explicit Decision(const Request& request)
+  explicit Decision(const DecideRequest& request)
       : request_(request),
         stacks_(lay_out(request.nodes, network_stack)),
         fabrics_(stacks_.hosts.size() == request.nodes.size() ? stacks_ : lay_out(request.nodes, stack_and_fabric)),
@@ -108,13 +107,15 @@ class Decision {
         tcp_rounds_(request.rounds.begin(), std::ranges::find_if(request.rounds, is_verbs_round)),
         verbs_rounds_(Rounds(request.rounds).subspan(tcp_rounds_.size())) {}
 
-  Reply choose_networks() {
-    const double patience = request_.settings.at("connect_timeout").get<double>();
-    const auto candidates = on_one_machine_ ? std::vector<Candidate>() : find_candidates(stacks_.hosts);
+  DecideReply choose_networks() {
+    const double timeout = request_.settings.at("connect_timeout").get<double>();
+    if (!request_.memory.has_value())
+      request_.memory = on_one_machine_ ? std::vector<Candidate>() : find_candidates(stacks_.hosts);
+    const auto& candidates = std::any_cast<const std::vector<Candidate>&>(request_.memory);
     trials_ = read_trials(candidates, tcp_rounds_);
     const auto done = tcp_rounds_.size();
     if (can_measure_ && !candidates.empty() && (done == 0 || (done == 1 && worth_repeating(trials_))))
-      return {.round = ring_round(stacks_.hosts, candidates, patience * (done == 0 ? 1 : 2))};
+      return {.round = ring_round(stacks_.hosts, candidates, timeout * (done == 0 ? 1 : 2))};
 
     const auto& hosts = fabrics_.hosts;
     if (!can_measure_ || hosts.size() == 1 || !wants_verbs(hosts)) return verdict();
@@ -123,14 +124,14 @@ class Decision {
       return verdict();
     }
     const Rails rails(hosts);
-    if (verbs_rounds_.empty()) return {.round = rails.likely_round(patience)};
+    if (verbs_rounds_.empty()) return {.round = rails.likely_round(timeout)};
     if (verbs_rounds_.size() == 1 && !rails.read(verbs_rounds_).all_worked)
-      return {.round = rails.thorough_round(3 * patience)};
+      return {.round = rails.thorough_round(3 * timeout)};
     return verdict();
   }
 
   // NCCL does not use UCX, so a job on plain TCP is spared the time unless it asks.
-  [[nodiscard]] Reply verify() const {
+  [[nodiscard]] DecideReply verify() const {
     const auto& hosts = stacks_.hosts;
     if (hosts.size() == 1 || request_.plan.is_null() || !request_.job.sysroot.empty()) return {};
     if (!request_.rounds.empty()) return assess_ucx(hosts, request_.rounds.front());
@@ -140,7 +141,7 @@ class Decision {
     if (!has_ucx)
       return {.findings = {{"network.ucx_skipped", Severity::skipped,
                             text("the UCX check: not every node has {}", ucx_soname)}}};
-    Reply reply;
+    DecideReply reply;
     reply.round =
         PluginRound{{{.nodes = collect(hosts, &Host::node), .task = {{"ucx", true}}}}, true, std::nullopt, "UCX"};
     return reply;
@@ -159,16 +160,36 @@ class Decision {
         {"network.rdma_skipped", Severity::skipped, "the RDMA test: no device is opened under --sysroot"});
   }
 
-  Reply verdict() {
-    const bool needs_nccl = std::ranges::any_of(
-        request_.nodes, [](const NodeInfo& node) { return cuda_compat::stack_of(node).needs_cuda; });
+  // Those that NCCL would send over, and that are not chosen, though TCP has not shown them dead. A virtual one that
+  // the other hosts have no counterpart of is a container's bridge.
+  [[nodiscard]] Strings interfaces_passed_over(std::size_t host, const Strings& chosen) const {
+    const auto& facts = stacks_.hosts[host].facts;
+    auto names = chosen.empty() ? Strings() : facts.nccl_interfaces;
+    std::erase_if(names, [&](const std::string& name) {
+      const auto* nic = find_by(facts.nics, &Nic::name, name);
+      bool was_tried = false;
+      bool works = false;
+      for (const auto& trial : trials_) {
+        if (trial.candidate.attachments[host].nic.name != name) continue;
+        was_tried = true;
+        works = works || trial.works();
+      }
+      return has(chosen, name) || nic == nullptr || (was_tried ? !works : nic->pci_address.empty());
+    });
+    return names;
+  }
+
+  DecideReply verdict() {
+    const bool needs_nccl = request_.job.nccl && std::ranges::any_of(request_.nodes, [](const NodeInfo& node) {
+                              return stack_of(node).needs_cuda;
+                            });
     const auto transport = choose_transport({fabrics_.hosts, request_.job, needs_nccl, verbs_rounds_});
     const bool on_rdma = transport.plan.carrier == Carrier::verbs || transport.plan.carrier == Carrier::vendor;
     Choice choice;
     choice.why = "the whole job is on this machine";
     if (!on_one_machine_) choice = choose(stacks_.hosts, trials_, !on_rdma);
 
-    Reply reply;
+    DecideReply reply;
     reply.findings = choice.findings;
     append(reply.findings, transport.findings);
     append(reply.findings, findings_);
@@ -182,18 +203,20 @@ class Decision {
       const auto interfaces = collect(choice.networks, [&](const Trial* trial) {
         return trial->candidate.attachments[stacks_.host_of_node[node]].nic.name;
       });
-      return Json(NodePlan{interfaces, transport.ports[fabrics_.host_of_node[node]]});
+      const auto passed_over = on_rdma ? Strings() : interfaces_passed_over(stacks_.host_of_node[node], interfaces);
+      return Json(NodePlan{interfaces, passed_over, transport.ports[fabrics_.host_of_node[node]]});
     });
 
     const auto& platform = fabrics_.hosts.front().facts.fabric.platform;
     Strings parts{on_one_machine_ ? "loopback, as " + choice.why : choice.why};
+    if (on_one_machine_ && request_.job.reachable) parts = {"left to the libraries, as other jobs may connect"};
     if (transport.plan.across_hosts || request_.job.command == Mode::doctor)
       parts.push_back(summarise_transport(transport, platform));
     std::erase(parts, "");
     reply.summary = join(parts, "; ");
     reply.details = {
         {"platform", platform.name},
-        {"rdma", on_rdma && transport.plan.across_hosts},
+        {"rdma", transport.plan.expects_rdma && transport.plan.across_hosts},
         {"transport", transport.plan.uses_platform_transport ? platform.transport : transport.plan.nccl_net},
         {"provider", transport.plan.uses_platform_transport ? platform.provider : ""},
         {"link_layer", transport.link_layer},
@@ -208,7 +231,7 @@ class Decision {
     return reply;
   }
 
-  const Request& request_;
+  const DecideRequest& request_;
   Layout stacks_;
   Layout fabrics_;
   bool can_measure_;
@@ -221,11 +244,11 @@ class Decision {
 
 }  // namespace
 
-Reply decide(const Request& request) {
+DecideReply decide(const DecideRequest& request) {
   if (has(collect_in_parallel(request.nodes, facts_of), nullptr)) {
     if (!request.job.require_rdma || request.phase != Phase::choose) return {};
-    return {.findings = {{"network.rdma_inconclusive", Severity::error,
-                          "--require-rdma was given, and a node's devices could not be read"}}};
+    return {.findings = {proven({"network.rdma_inconclusive", Severity::error,
+                                 "--require-rdma was given, and a node's devices could not be read"})}};
   }
   Decision decision(request);
   return request.phase == Phase::choose ? decision.choose_networks() : decision.verify();

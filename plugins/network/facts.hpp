@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/inventory/inventory.hpp"
-#include "launcher/plugin/finding.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 
@@ -50,13 +49,16 @@ struct Fabric {
   std::map<std::string, std::string> left_out;  // why the other active ports are not among them
   std::string why_none;
   bool nccl_would_try = false;  // left alone, NCCL takes RDMA here, whether or not it works
+  Strings picked;               // of the ports that it would take, those that no other outdoes for some GPU
+  Strings distant;              // those that every GPU has a nearer one than, at least as fast
   bool turned_off = false;      // by a variable
   bool net_plugin = false;      // NCCL will find an external one
   int nccl_release = 0;
   GivenVariables given;  // the user's and the vendor's, of those that steer RDMA
   Platform platform;
 };
-GPULAUNCH_JSON(Fabric, ports, left_out, why_none, nccl_would_try, turned_off, net_plugin, nccl_release, given, platform)
+GPULAUNCH_JSON(Fabric, ports, left_out, why_none, nccl_would_try, picked, distant, turned_off, net_plugin, nccl_release,
+               given, platform)
 
 // Findings that hold only for some jobs.
 struct Reservations {

@@ -1,7 +1,7 @@
 #include "plugins/network/gids.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "plugins/libraries/nccl.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl.hpp"
 #include "plugins/network/ports.hpp"
 
 namespace gpulaunch::network {
@@ -40,7 +40,7 @@ int commonest_index(const Chosen& ports) {
 
 }  // namespace
 
-void steer_gids(const Inventory& inventory, const Fabric& fabric, HostPorts& ports, Reply& reply) {
+void steer_gids(const Inventory& inventory, const Fabric& fabric, HostPorts& ports, ChangesReply& reply) {
   auto& used = ports.used;
   if (used.empty() || given_gid_index(fabric.given) ||
       !std::ranges::all_of(used, [](const auto& port) { return port.gid.has_value(); }))

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 #include "plugins/network/transport.hpp"
 
 namespace gpulaunch::network {
@@ -16,15 +16,16 @@ GPULAUNCH_JSON(NetworkPlan, loopback, v6, why, link_layer, transport)
 
 struct NodePlan {
   Strings interfaces;
+  Strings passed_over;  // interfaces that NCCL would use too, and that may work
   HostPorts ports;
 };
-GPULAUNCH_JSON(NodePlan, interfaces, ports)
+GPULAUNCH_JSON(NodePlan, interfaces, passed_over, ports)
 
 // Null where the plugin broke in inspect.
 inline const NetworkFacts* facts_of(const NodeInfo& node) { return node.facts.read<NetworkFacts>("network"); }
 
-Reply inspect(const Request& request, const Exchange& exchange);
-Reply decide(const Request& request);
-Reply configure(const Request& request);
+FactsReply inspect(const InspectRequest& request);
+DecideReply decide(const DecideRequest& request);
+ChangesReply configure(const ConfigureRequest& request);
 
 }  // namespace gpulaunch::network

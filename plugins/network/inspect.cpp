@@ -1,6 +1,6 @@
-#include "launcher/base/ranges.hpp"
-#include "plugins/cuda_compat/stack.hpp"
-#include "plugins/libraries/nccl.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl.hpp"
+#include "plugins/libs/stack.hpp"
 #include "plugins/network/hooks.hpp"
 #include "plugins/network/isolated.hpp"
 #include "plugins/network/platform.hpp"
@@ -30,8 +30,9 @@ VerbsSurvey ask_verbs(const Request& request) {
 
 void find_nccl_parts(const Request& request, const GivenVariables& given, Fabric& fabric) {
   if (request.inventory.rdma_ports.empty() && !given.contains("NCCL_NET")) return;
-  const auto env = with_library_path(cuda_compat::repaired_environment(request), fabric.platform);
-  const auto nccl = libraries::find_nccl(request.inventory.python, env);
+  const auto env = with_library_path(repaired_environment(request), fabric.platform);
+  const auto job = narrowed_to_job(request, stack_of(request.node));
+  const auto nccl = libraries::find_nccl(job.inventory.python, env);
   fabric.net_plugin = std::ranges::any_of(net_plugin_names(given), [&](const std::string& name) {
     return contains(name, "/") ? path_exists(name) : !libraries::find_library(name, env, nccl.path).empty();
   });
@@ -52,7 +53,7 @@ Strings interfaces_of_own_choice(const Fabric& fabric) {
 
 }  // namespace
 
-Reply inspect(const Request& request, const Exchange& /*exchange*/) {
+FactsReply inspect(const InspectRequest& request) {
   const auto& inventory = request.inventory;
   NetworkFacts facts;
   facts.network_id = inventory.network_id;
@@ -70,17 +71,19 @@ Reply inspect(const Request& request, const Exchange& /*exchange*/) {
   std::erase_if(fabric.platform.variables, [&](const auto& entry) { return given.contains(entry.first); });
   given.insert(fabric.platform.variables.begin(), fabric.platform.variables.end());
   fabric.given = given;
-  std::erase_if(fabric.given, [](const auto& entry) { return !matches_any({"NCCL_IB_*", "NCCL_NET"}, entry.first); });
+  std::erase_if(fabric.given, [](const auto& entry) {
+    return !matches_any({"NCCL_IB_*", "NCCL_NET", "NCCL_NET_PLUGIN"}, entry.first);
+  });
 
   const auto interfaces = given_value(given, "NCCL_SOCKET_IFNAME");
   facts.user_chose = interfaces.size() > 1;
   if (facts.user_chose) facts.interfaces_setting = cite(given, "NCCL_SOCKET_IFNAME");
   facts.nccl_interfaces = nccl_interfaces(inventory.nics, interfaces);
   find_nccl_parts(request, given, fabric);
-  survey_ports(inventory, ask_verbs(request), request.job.sysroot.empty(), fabric, facts.reservations);
+  survey_ports(inventory, ask_verbs(request), fabric, facts.reservations);
   facts.fabric_interfaces = interfaces_of_own_choice(fabric);
 
-  Reply reply;
+  FactsReply reply;
   reply.findings = check_user_settings(given, inventory, facts);
   reply.facts = facts;
   return reply;

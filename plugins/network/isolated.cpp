@@ -1,12 +1,12 @@
 #include "plugins/network/isolated.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/process/probe.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 
 Isolated run_isolated(const std::function<Json(const Exchange&)>& work, const Exchange& exchange, double seconds) {
-  const LastWords output;
+  const CapturedOutput output;
   Subprobe child([&](JsonLines& parent) {
     output.take_over_streams();
     Isolated outcome;

@@ -1,8 +1,7 @@
 // Runs a transport library in a process of its own, since they abort and hang. For probes alone.
 #pragma once
 
-#include "launcher/base/time.hpp"
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch::network {
 

@@ -1,9 +1,10 @@
 #include "plugins/network/platform.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "plugins/libraries/loader.hpp"
-#include "plugins/libraries/mapped_file.hpp"
-#include "plugins/network/grammars.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/grammars.hpp"
+#include "plugins/libs/loader.hpp"
+#include "plugins/libs/mapped_file.hpp"
+#include "plugins/libs/stack.hpp"
 #include "plugins/network/profile.hpp"
 #include "plugins/network/vendor_script.hpp"
 
@@ -43,6 +44,27 @@ std::optional<std::string> fill_in(std::string value, const Roles& roles) {
   return contains(value, "{control}") || contains(value, "{data") ? std::nullopt : std::optional(value);
 }
 
+bool is_distributions(const fs::path& directory) {
+  return matches_any({"/lib", "/lib64", "/lib/*-linux-gnu", "/usr/lib", "/usr/lib64", "/usr/lib/*-linux-gnu"},
+                     real_path(directory));
+}
+
+// NCCL believes a topology file, down to its processors, so each GPU that it lists has to be at that address here.
+bool describes_this_machine(const Tree& tree, const fs::path& topology) {
+  constexpr std::string_view display_class = "0x03";
+  const auto elements =
+      split(replace_all(tree.holder_of(topology).read(topology, 1U << 20U).value_or(""), "'", "\""), '<');
+  return std::ranges::all_of(elements, [&](const std::string& element) {
+    const auto attribute = [&](std::string_view name) {
+      const auto lead = text("{}=\"", name);
+      const auto rest = contains(element, lead) ? element.substr(element.find(lead) + lead.size()) : "";
+      return lower(rest.substr(0, rest.find('"')));
+    };
+    return !attribute("class").starts_with(display_class) ||
+           tree.attribute(fs::path("/sys/bus/pci/devices") / attribute("busid") / "class").starts_with(display_class);
+  });
+}
+
 class Resolver {
  public:
   Resolver(const Tree& tree, const Request& request, const Profile& profile, Reservations& reservations)
@@ -62,7 +84,8 @@ class Resolver {
     platform_.port_interfaces = profile_.port_interfaces;
     choose_interfaces();
     if (!transport_.names.empty()) prepare_transport();
-    if (platform_.applies() && !read_script()) apply_profile();
+    if (platform_.applies()) apply_profile(read_script());
+    keep_users_libraries_first();
     if (!platform_.applies()) {
       platform_.variables.clear();
       platform_.library_path.clear();
@@ -149,8 +172,12 @@ class Resolver {
       });
       if (loads_installed || (name.starts_with('/') && is_this_transports(name))) return name;
       if (is_plugin && !loaded.empty() && is_this_transports(loaded.front().path)) return name;
-      if (!installed.empty()) return put_on_path(installed.front()) ? name : "";
-      if (!is_plugin && !loaded.empty()) return name;
+      // The distribution's copy is too old for the vendor's plugin. Any other was somebody's choice.
+      if (!is_plugin && !loaded.empty() && (installed.empty() || !is_distributions(loaded.front().path.parent_path())))
+        return name;
+      if (installed.empty()) continue;
+      if (is_plugin) plugin_ = installed.front();
+      return put_on_path(installed.front()) ? name : "";
     }
     block("network.platform_incomplete",
           text("its {} is not on the library path{}", join(names, " or "),
@@ -169,6 +196,30 @@ class Resolver {
           text("{} is not first on the library path, and --no-repair leaves it so", library.string()),
           text("put {} first in LD_LIBRARY_PATH", directory));
     return false;
+  }
+
+  // A vendor's directory holds more than it was added for. The user's entries stay ahead of it, as far as the last one
+  // from which it would take a library. Only the plugin goes ahead of another vendor's of the same name.
+  void keep_users_libraries_first() {
+    auto& ours = platform_.library_path;
+    Strings names;
+    for (const auto& directory : ours) {
+      for (const fs::path file : find_files(tree_, {directory + "/lib*.so*"})) {
+        if (file.filename() != plugin_.filename()) names.push_back(file.filename());
+      }
+    }
+    const auto is_shadowed = [&](const fs::path& entry) {
+      return !is_distributions(entry) && !has(ours, entry) &&
+             std::ranges::any_of(names, [&](const auto& name) { return path_exists(entry / name); });
+    };
+    auto ahead = split_list(value_of(repaired_environment(request_), "LD_LIBRARY_PATH"), ':');
+    while (!ahead.empty() && !is_shadowed(ahead.back())) ahead.pop_back();
+    const auto hides_plugin = [&](const fs::path& entry) { return path_exists(entry / plugin_.filename()); };
+    if (!plugin_.empty() && std::ranges::any_of(ahead, hides_plugin))
+      ahead.insert(ahead.begin(), plugin_.parent_path());
+    append(ahead, ours);
+    ours.clear();
+    for (const auto& directory : ahead) add_once(ours, directory);
   }
 
   void check_devices() {
@@ -204,10 +255,11 @@ class Resolver {
     return effect.problem.empty();
   }
 
-  void apply_profile() {
-    platform_.pin_gid = profile_.pin_gid;
+  void apply_profile(bool has_script) {
+    platform_.pin_gid = profile_.pin_gid && !has_script;
     const auto source = text("the {} profile", profile_.name);
     for (const auto& set : reversed(profile_.variable_sets)) {
+      if (has_script && !set.with_script) continue;
       if (!set.matches.empty() && !any_holds(set.matches, {tree_, request_.inventory, request_.env})) continue;
       for (const auto& [name, pattern] : set.env) {
         if (const auto value = fill_in(pattern, roles_)) {
@@ -224,8 +276,17 @@ class Resolver {
   void name_file(const std::string& name, const Strings& patterns, const std::string& source) {
     if (users_.contains(name) || has(files_sought_, name)) return;
     files_sought_.push_back(name);
-    if (const auto found = find_files(tree_, patterns); !found.empty()) {
-      platform_.variables.emplace(name, UserSetting{found.front(), source});
+    const auto found = find_files(tree_, patterns);
+    for (const auto& file : found) {
+      if (name == "NCCL_TOPO_FILE" && !describes_this_machine(tree_, file)) continue;
+      platform_.variables.emplace(name, UserSetting{file, source});
+      return;
+    }
+    if (!found.empty()) {
+      reservations_.across_hosts.push_back(
+          {"network.platform_file_missing", Severity::note,
+           text("on {}, {} is left unset: {} lists GPUs that this machine does not have", title_, name, found.front()),
+           "set it, if this machine has a file of its own"});
       return;
     }
     reservations_.across_hosts.push_back(
@@ -243,6 +304,7 @@ class Resolver {
   Roles roles_;
   std::string title_;
   Strings files_sought_;
+  fs::path plugin_;  // when its directory is one that we add
   Platform platform_;
 };
 

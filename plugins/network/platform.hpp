@@ -1,8 +1,8 @@
 // Works out this node's platform from its profile. For probes alone: it reads the vendor's files.
 #pragma once
 
-#include "launcher/inventory/tree.hpp"
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
+#include "launcher/sdk/machine.hpp"
 #include "plugins/network/facts.hpp"
 
 namespace gpulaunch::network {

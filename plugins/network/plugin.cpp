@@ -1,19 +1,19 @@
 #include "plugins/network/plugin.hpp"
 
+#include "plugins/libs/nccl_symptoms.hpp"
+#include "plugins/libs/tcp_ring.hpp"
 #include "plugins/network/hooks.hpp"
 #include "plugins/network/isolated.hpp"
 #include "plugins/network/platform.hpp"
 #include "plugins/network/profile.hpp"
-#include "plugins/network/symptoms.hpp"
 #include "plugins/network/ucx.hpp"
-#include "plugins/tcp_ring/tcp_ring.hpp"
 
 namespace gpulaunch::network {
 namespace {
 
-Reply measure(const Request& request, const Exchange& exchange) {
+MeasureReply measure(const MeasureRequest& request, const Exchange& exchange) {
   const auto& task = request.task;
-  Reply reply;
+  MeasureReply reply;
   if (task.contains("verbs")) {
     const auto verbs = task.at("verbs").get<VerbsTask>();
     reply.result = run_isolated([&](const Exchange& own) { return Json(transfer_over_verbs(verbs, own)); }, exchange,
@@ -28,8 +28,8 @@ Reply measure(const Request& request, const Exchange& exchange) {
   return reply;
 }
 
-Reply diagnose(const Request& request) {
-  return about_the_failure(request, explain_symptom(request.failure.value("output", "")));
+std::optional<Finding> explain_failure(const DiagnoseRequest& request) {
+  return explain_nccl_symptom(request.failure->output);
 }
 
 void check_site(const JobInfo& job) {
@@ -44,14 +44,14 @@ void record(const Tree& tree, const Request& request) {
 }  // namespace
 
 BuiltinPlugin plugin() {
-  return {"network",
-          {{.hook = Hook::inspect, .in_probe = inspect},
-           {.hook = Hook::decide, .pure = decide},
-           {.hook = Hook::measure, .in_probe = measure},
-           {.hook = Hook::configure, .pure = configure},
-           {.hook = Hook::diagnose, .pure = diagnose}},
-          check_site,
-          record};
+  return {.name = "network",
+          .inspect = inspect,
+          .measure = measure,
+          .decide = decide,
+          .configure = configure,
+          .explain_failure = explain_failure,
+          .check_site = check_site,
+          .record = record};
 }
 
 }  // namespace gpulaunch::network

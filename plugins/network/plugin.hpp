@@ -2,7 +2,7 @@
 // Gloo and UCX. Settings: connect_timeout, ucx_timeout, script_timeout.
 #pragma once
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch::network {
 

@@ -1,8 +1,7 @@
 #include "plugins/network/ports.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/devices.hpp"
-#include "launcher/inventory/tree.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/network/user_settings.hpp"
 
 namespace gpulaunch::network {
@@ -37,7 +36,7 @@ class PortSurvey {
         reservations_(reservations),
         ports_(fabric.ports) {}
 
-  void run(const VerbsSurvey& verbs, bool is_live) {
+  void run(const VerbsSurvey& verbs) {
     ports_ = inventory_.rdma_ports;
     std::erase_if(ports_, [](const RdmaPort& port) { return !port.is_verbs(); });
     fabric_.why_none = ports_.empty() ? "it has no InfiniBand or RoCE port" : "its RDMA ports are down";
@@ -50,9 +49,11 @@ class PortSurvey {
     follow_switch();
     follow_port_list();
     fabric_.nccl_would_try = !ports_.empty();
+    rank_as_nccl_does();
     leave_out_unregistrable(verbs);
+    if (!ports_are_given(fabric_)) leave_out_switch_ports();
     if (!ports_are_given(fabric_)) follow_profile();
-    choose_gids(is_live);
+    choose_gids();
   }
 
  private:
@@ -131,6 +132,37 @@ class PortSurvey {
     });
   }
 
+  void leave_out_switch_ports() {
+    leave_out([](const RdmaPort& port) { return port.manages_nvswitch ? "it leads only to the NVSwitches" : ""; });
+  }
+
+  [[nodiscard]] PciDistance distance_between(const PciDevice* gpu, const RdmaPort& port) const {
+    const auto* nic = find_by(inventory_.pci, &PciDevice::address, port.pci_address);
+    return gpu != nullptr && nic != nullptr ? pci_distance(*gpu, *nic) : PciDistance::system;
+  }
+
+  // NCCL gives each GPU the ports with the widest and then the shortest path, so the others lie idle.
+  void rank_as_nccl_does() {
+    std::vector<const PciDevice*> gpus;
+    for (const auto& device : inventory_.pci) {
+      if (device.gpu) gpus.push_back(&device);
+    }
+    if (gpus.empty()) gpus.push_back(nullptr);
+    for (const auto& port : ports_) {
+      const auto is_outdone = [&](bool by_speed_too) {
+        return std::ranges::all_of(gpus, [&](const PciDevice* gpu) {
+          return std::ranges::any_of(ports_, [&](const RdmaPort& other) {
+            const auto nearness = distance_between(gpu, other) <=> distance_between(gpu, port);
+            if (other.rate_gbps < port.rate_gbps) return false;
+            return std::is_lt(nearness) || (by_speed_too && std::is_eq(nearness) && other.rate_gbps > port.rate_gbps);
+          });
+        });
+      };
+      if (!is_outdone(true)) fabric_.picked.push_back(port.name());
+      if (is_outdone(false)) fabric_.distant.push_back(port.name());
+    }
+  }
+
   void follow_switch() {
     const bool disabled = parse_integer(trim(given_value(given_, "NCCL_IB_DISABLE"))).value_or(0) != 0;
     const bool sockets = lower(given_value(given_, "NCCL_NET")) == "socket";
@@ -191,10 +223,10 @@ class PortSurvey {
         "the ports of " + join(platform.port_interfaces, ", "));
   }
 
-  void choose_gids(bool is_live) {
+  void choose_gids() {
     const auto index = given_gid_index(given_);
     for (auto& port : ports_) {
-      if (port.gids) port.gids = index ? given_slot(port, *index) : gids_to_try(*port.gids, is_live);
+      if (port.gids) port.gids = index ? given_slot(port, *index) : gids_to_try(*port.gids);
     }
     const auto has_none = [](const RdmaPort& port) { return port.gids && port.gids->empty(); };
     if (index) {
@@ -202,7 +234,7 @@ class PortSurvey {
       return;
     }
     leave_out_hindered([&](const RdmaPort& port) {
-      return Hindrance{has_none(port) ? "it has no GID for an address of this node's" : "",
+      return Hindrance{has_none(port) ? "it has no GID that this process can see" : "",
                        "RoCE needs an interface on that port with an IP address; in a pod, attach its network"};
     });
     if (ports_are_given(fabric_) ||
@@ -234,21 +266,21 @@ class PortSurvey {
     return {*slot};
   }
 
-  [[nodiscard]] std::vector<Gid> gids_to_try(std::vector<Gid> gids, bool is_live) const {
+  [[nodiscard]] std::vector<Gid> gids_to_try(std::vector<Gid> gids) const {
+    // A pod can use the host's GIDs too: Linux finds the peer in the namespace of the GID's own interface.
     const auto is_own = [&](const Gid& gid) { return is_routable(gid) && has_address(inventory_.nics, gid.address); };
-    if (is_live || std::ranges::any_of(gids, is_own))
-      std::erase_if(gids, [&](const Gid& gid) { return is_routable(gid) && !is_own(gid); });
     const auto search = given_gid_search(given_);
     // What the user has asked for is what NCCL will use, where the table has it.
     const auto prefer = [&](auto test) {
       if (std::ranges::any_of(gids, test)) std::erase_if(gids, std::not_fn(test));
     };
-    prefer(is_routable);
+    if (std::ranges::any_of(gids, is_own)) prefer(is_routable);
     if (given_.contains("NCCL_IB_ADDR_FAMILY"))
       prefer([&](const Gid& gid) { return address_of(gid).is_v6() == search.v6; });
     if (search.range) prefer([&](const Gid& gid) { return search.range->holds(address_of(gid)); });
     prefer([&](const Gid& gid) { return gid.roce_version == search.roce_version; });
-    std::ranges::stable_partition(gids, [](const Gid& gid) { return !address_of(gid).is_v6(); });
+    std::ranges::stable_sort(
+        gids, {}, [&](const Gid& gid) { return std::tuple(!is_own(gid), !is_routable(gid), address_of(gid).is_v6()); });
     gids.resize(std::min(gids.size(), most_gids_to_try));
     return gids;
   }
@@ -262,9 +294,8 @@ class PortSurvey {
 
 }  // namespace
 
-void survey_ports(const Inventory& inventory, const VerbsSurvey& verbs, bool is_live, Fabric& fabric,
-                  Reservations& reservations) {
-  PortSurvey(inventory, fabric, reservations).run(verbs, is_live);
+void survey_ports(const Inventory& inventory, const VerbsSurvey& verbs, Fabric& fabric, Reservations& reservations) {
+  PortSurvey(inventory, fabric, reservations).run(verbs);
 }
 
 GidSearch given_gid_search(const GivenVariables& given) {

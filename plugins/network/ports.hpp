@@ -1,16 +1,14 @@
 // Which of a node's RDMA ports a job could use, and what keeps it from the others. No I/O.
 #pragma once
 
+#include "plugins/libs/grammars.hpp"
 #include "plugins/network/facts.hpp"
-#include "plugins/network/grammars.hpp"
 #include "plugins/network/verbs.hpp"
 
 namespace gpulaunch::network {
 
-// Fills in the rest of a fabric whose `given` and `platform` are known. `is_live`: the inventory's addresses are those
-// of the machine that has the ports.
-void survey_ports(const Inventory& inventory, const VerbsSurvey& verbs, bool is_live, Fabric& fabric,
-                  Reservations& reservations);
+// Fills in the rest of a fabric whose `given` and `platform` are known.
+void survey_ports(const Inventory& inventory, const VerbsSurvey& verbs, Fabric& fabric, Reservations& reservations);
 
 // NCCL's search as the user's variables steer it.
 GidSearch given_gid_search(const GivenVariables& given);

@@ -1,9 +1,8 @@
 #include "plugins/network/preconditions.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/inventory/pci.hpp"
-#include "launcher/inventory/system.hpp"
-#include "plugins/network/symptoms.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -23,10 +22,11 @@ std::string users_value(const Request& request, const std::string& name) {
 Findings check_memlock(const Request& request) {
   const auto limit = request.inventory.limits.memlock_bytes;
   if (!limit || *limit >= enough_memlock) return {};
-  return {{"network.memlock_low", request.job.require_rdma ? Severity::error : Severity::warning,
-           text("the workers may lock only {} of memory, even at the hard memlock limit, and RDMA needs far more",
-                describe_size(*limit)),
-           memlock_cure}};
+  return {
+      proven({"network.memlock_low", request.job.require_rdma ? Severity::error : Severity::warning,
+              text("the workers may lock only {} of memory, even at the hard memlock limit, and RDMA needs far more",
+                   describe_size(*limit)),
+              memlock_cure})};
 }
 
 Findings check_shm(const Request& request) {

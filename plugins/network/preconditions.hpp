@@ -1,7 +1,7 @@
 // Limits and host settings that break or slow NCCL later, when it is too late to say why. No I/O.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 #include "plugins/network/transport.hpp"
 
 namespace gpulaunch::network {

@@ -1,9 +1,8 @@
 #include "plugins/network/profile.hpp"
 
 #include "configs/platforms.hpp"
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/status.hpp"
-#include "launcher/cli/data_file.hpp"
+#include "launcher/sdk/data_file.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/network/rails.hpp"
 
 namespace gpulaunch::network {
@@ -41,6 +40,7 @@ std::vector<Match> read_matches(DataTable& parent) {
     }
     match.env = table.lists("env");
     match.pci = collect(table.words("pci"), lower);
+    match.gpus = collect(table.words("gpus"), lower);
     match.paths = read_paths(table, "paths");
     match.link_layer = read_link_layer(table);
     match.least_gbps = table.number("least_gbps");
@@ -104,6 +104,7 @@ Profile read_profile(DataTable& root) {
   root.each("variant", [&](DataTable& variant) {
     auto& set = profile.variable_sets.emplace_back();
     set.matches = read_matches(variant);
+    set.with_script = variant.flag("with_script", false);
     read_variables(variant, set);
   });
   return profile;
@@ -121,9 +122,11 @@ bool holds(const Match& match, const Evidence& evidence) {
   auto ports = inventory.rdma_ports;
   std::erase_if(ports, [](const RdmaPort& port) { return !port.active; });
   const auto interfaces = std::ranges::count_if(inventory.nics, [](const Nic& nic) { return !nic.loopback; });
+  const auto is_other_gpu = [&](const PciDevice& device) { return device.gpu && !matches_any(match.gpus, device.id); };
   return all_match(match.dmi, inventory.machine.dmi) && all_match(match.env, evidence.env) &&
          (match.pci.empty() ||
           std::ranges::any_of(inventory.machine.pci_ids, [&](const auto& id) { return matches_any(match.pci, id); })) &&
+         (match.gpus.empty() || std::ranges::none_of(inventory.pci, is_other_gpu)) &&
          (match.link_layer.empty() || match.link_layer == best_link_layer(ports)) &&
          (match.least_gbps == 0 ||
           std::ranges::any_of(ports, [&](const RdmaPort& port) { return port.rate_gbps >= match.least_gbps; })) &&

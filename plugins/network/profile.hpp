@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/inventory/tree.hpp"
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
+#include "launcher/sdk/machine.hpp"
 
 namespace gpulaunch::network {
 
@@ -15,6 +15,7 @@ struct Match {
   std::map<std::string, Strings> dmi;
   std::map<std::string, Strings> env;
   Strings pci;
+  Strings gpus;  // the node has none of another model
   Strings paths;
   std::string link_layer;
   double least_gbps = 0;
@@ -46,6 +47,7 @@ struct VendorTransport {
 
 struct VariableSet {
   std::vector<Match> matches;  // none: always
+  bool with_script = false;    // the vendor's script does not replace it
   std::map<std::string, std::string> env;
   std::map<std::string, Strings> files;  // a variable gets the first that exists
 };

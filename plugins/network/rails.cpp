@@ -1,11 +1,9 @@
 #include "plugins/network/rails.hpp"
 
-#include "launcher/base/address.hpp"
-#include "launcher/base/parallel.hpp"
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
 #include "plugins/network/isolated.hpp"
 #include "plugins/network/ports.hpp"
-#include "plugins/network/symptoms.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -13,18 +11,53 @@ namespace {
 // NCCL takes no more ports than this, and a thorough round has the square of it in connections.
 constexpr std::size_t most_endpoints = 32;
 
-bool roce_wins(double roce_gbps, double infiniband_gbps) { return roce_gbps >= 2 * infiniband_gbps && roce_gbps > 0; }
+// What some ports add up to.
+struct Capacity {
+  double total = 0;
+  double fastest = 0;
 
-// Every port's first address comes before any port's second, and fast ports before slow ones.
-std::vector<Endpoint> endpoints_of(const std::vector<RdmaPort>& ports) {
-  std::vector<std::pair<std::size_t, Endpoint>> ranked;
-  for (const auto& port : ports) {
-    if (!port.gids) ranked.push_back({0, {&port}});
-    for (std::size_t rank = 0; port.gids && rank < port.gids->size(); ++rank)
-      ranked.push_back({rank, {&port, (*port.gids)[rank]}});
+  void add(const RdmaPort& port) {
+    total += port.rate_gbps;
+    fastest = std::max(fastest, port.rate_gbps);
   }
-  std::ranges::stable_sort(ranked, {},
-                           [](const auto& entry) { return std::pair(entry.first, -entry.second.port->rate_gbps); });
+};
+
+bool roce_wins(const Capacity& roce, const Capacity& infiniband) {
+  return roce.total > 0 && (roce.total >= 2 * infiniband.total ||
+                            (roce.total >= infiniband.total && is_slower_class(infiniband.fastest, roce.fastest)));
+}
+
+// Of the ports of its link layer that are, or are not, of a slower class than the best of them.
+double total_of_class(const std::vector<RdmaPort>& ports, const RdmaPort& member) {
+  Capacity layer;
+  for (const auto& port : ports) {
+    if (port.link_layer == member.link_layer) layer.add(port);
+  }
+  Capacity own;
+  for (const auto& port : ports) {
+    if (port.link_layer == member.link_layer &&
+        is_slower_class(port.rate_gbps, layer.fastest) == is_slower_class(member.rate_gbps, layer.fastest))
+      own.add(port);
+  }
+  return own.total;
+}
+
+// Many slow rails are the fabric, beside one fast port for storage. So is a slow port that is some GPU's nearest.
+bool is_negligible(const Fabric& fabric, const RdmaPort& port, const RdmaPort& beside) {
+  return is_slower_class(port.rate_gbps, beside.rate_gbps) && !has(fabric.picked, port.name()) &&
+         2 * total_of_class(fabric.ports, port) <= total_of_class(fabric.ports, beside);
+}
+
+// Every port's first address comes before any port's second, and the class with the most bandwidth first.
+std::vector<Endpoint> endpoints_of(const std::vector<RdmaPort>& ports) {
+  std::vector<std::pair<std::pair<std::size_t, double>, Endpoint>> ranked;
+  for (const auto& port : ports) {
+    const double total = total_of_class(ports, port);
+    if (!port.gids) ranked.push_back({{0, -total}, {&port}});
+    for (std::size_t rank = 0; port.gids && rank < port.gids->size(); ++rank)
+      ranked.push_back({{rank, -total}, {&port, (*port.gids)[rank]}});
+  }
+  std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
   ranked.resize(std::min(ranked.size(), most_endpoints));
   return collect(ranked, [](const auto& entry) { return entry.second; });
 }
@@ -93,9 +126,9 @@ std::string Endpoint::label() const {
 bool is_slower_class(double rate, double top_rate) { return rate > 0 && 2 * rate <= top_rate; }
 
 std::string best_link_layer(const std::vector<RdmaPort>& ports) {
-  std::map<std::string, double> total;
+  std::map<std::string, Capacity> total;
   for (const auto& port : ports) {
-    if (port.is_verbs()) total[port.link_layer] += port.rate_gbps;
+    if (port.is_verbs() && !port.manages_nvswitch) total[port.link_layer].add(port);
   }
   if (total.size() < 2) return total.empty() ? "" : total.begin()->first;
   return roce_wins(total["Ethernet"], total["InfiniBand"]) ? "Ethernet" : "InfiniBand";
@@ -135,8 +168,9 @@ Rails::Alive Rails::survivors_of(const std::string& link_layer, const Links* wor
     if (settle(fewer, working)) alive = std::move(fewer);
   };
   narrow(hosts_.size(), [&](std::size_t host, int other, int place) {
-    return !ports_are_given(hosts_[host].facts.fabric) &&
-           is_slower_class(endpoints_[host][place].port->rate_gbps, endpoints_[host][other].port->rate_gbps);
+    const auto& fabric = hosts_[host].facts.fabric;
+    return !ports_are_given(fabric) &&
+           is_negligible(fabric, *endpoints_[host][place].port, *endpoints_[host][other].port);
   });
   // One host picks its addresses first, in case the others would each prefer a different network.
   for (const auto hosts : {std::size_t{1}, hosts_.size()}) {
@@ -147,19 +181,22 @@ Rails::Alive Rails::survivors_of(const std::string& link_layer, const Links* wor
   return alive;
 }
 
-double Rails::least_bandwidth(const Alive& alive) const {
-  return std::ranges::min(collect(choice_of(alive).used, [](const std::vector<Endpoint>& used) {
-    double total = 0;
-    for (const auto& endpoint : used) total += endpoint.port->rate_gbps;
-    return total;
-  }));
-}
-
 Rails::Alive Rails::survivors(const Links* working) const {
+  // Of the poorest host, without the ports that lie far from its GPUs.
+  const auto capacity_of = [&](const Alive& alive) {
+    std::vector<Capacity> capacities;
+    for (const auto& used : choice_of(alive).used) {
+      const auto& distant = hosts_[capacities.size()].facts.fabric.distant;
+      auto& capacity = capacities.emplace_back();
+      for (const auto& endpoint : used) {
+        if (!has(distant, endpoint.port->name())) capacity.add(*endpoint.port);
+      }
+    }
+    return std::ranges::min(capacities, {}, &Capacity::total);
+  };
   auto infiniband = survivors_of("InfiniBand", working);
   auto roce = survivors_of("Ethernet", working);
-  const bool take_roce =
-      infiniband.empty() || (!roce.empty() && roce_wins(least_bandwidth(roce), least_bandwidth(infiniband)));
+  const bool take_roce = infiniband.empty() || (!roce.empty() && roce_wins(capacity_of(roce), capacity_of(infiniband)));
   return take_roce ? roce : infiniband;
 }
 

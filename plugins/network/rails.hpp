@@ -1,7 +1,7 @@
 // Chooses every host's RDMA ports together, from what reached what. No I/O.
 #pragma once
 
-#include "launcher/plugin/protocol.hpp"
+#include "launcher/sdk/hooks.hpp"
 #include "plugins/network/facts.hpp"
 #include "plugins/network/verbs.hpp"
 
@@ -31,7 +31,8 @@ struct RailChoice {
   std::vector<std::vector<Endpoint>> used;  // by host, one for each port
 };
 
-// InfiniBand, unless the RoCE ports add up to twice as much. Empty without either.
+// InfiniBand, unless the RoCE ports add up to twice as much, or to as much in faster ports.
+// Empty without either.
 std::string best_link_layer(const std::vector<RdmaPort>& ports);
 bool is_slower_class(double rate, double top_rate);
 
@@ -60,7 +61,6 @@ class Rails {
   [[nodiscard]] Alive survivors(const Links* working) const;
   [[nodiscard]] Alive survivors_of(const std::string& link_layer, const Links* working) const;
   bool settle(Alive& alive, const Links* working) const;
-  [[nodiscard]] double least_bandwidth(const Alive& alive) const;
   [[nodiscard]] RailChoice choice_of(const Alive& alive) const;
   [[nodiscard]] PluginRound round_of(const Links& links, double seconds) const;
   // Returns its first failure, if any.

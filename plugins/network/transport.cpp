@@ -1,6 +1,6 @@
 #include "plugins/network/transport.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 #include "plugins/network/ports.hpp"
 
 namespace gpulaunch::network {
@@ -48,10 +48,14 @@ bool differ(const std::vector<Host>& hosts, Describe describe) {
   return std::ranges::any_of(hosts, [&](const Host& host) { return describe(host) != first; });
 }
 
+std::vector<std::size_t> ports_used(const RailChoice& rails) {
+  return collect(rails.used, [](const auto& used) { return used.size(); });
+}
+
 class TransportChooser {
  public:
   explicit TransportChooser(const TransportQuestion& question)
-      : question_(question), hosts_(question.hosts), rails_(hosts_), plan_(choice_.plan) {}
+      : question_(question), hosts_(question.hosts), rails_(hosts_), hoped_(rails_.choose()), plan_(choice_.plan) {}
 
   TransportChoice choose() {
     plan_.across_hosts = hosts_.size() > 1 || question_.job.command == Mode::env;
@@ -65,9 +69,14 @@ class TransportChooser {
     } else {
       do_without_rdma();
     }
-    if (plan_.across_hosts && uses_rdma()) pin();
+    plan_.expects_rdma = plan_.expects_rdma || uses_rdma();
+    if (plan_.across_hosts && uses_rdma()) name_transport();
     if (plan_.across_hosts) compare_given_transports();
     add_reservations();
+    for (auto& finding : choice_.findings) {
+      if (question_.job.require_rdma && finding.severity == Severity::error && !finding.certainty)
+        finding.certainty = Certainty::proof;
+    }
     return std::move(choice_);
   }
 
@@ -83,13 +92,13 @@ class TransportChooser {
       return;
     }
     const auto trials = rails_.read(question_.rounds);
-    append(choice_.findings, trials.damage);
+    append(choice_.findings, collect(trials.damage, proven));
     const auto chosen = rails_.choose(trials);
-    const auto count = [](const RailChoice& rails) {
-      return collect(rails.used, [](const auto& used) { return used.size(); });
-    };
-    // A port is given up only when two whole rounds agree.
-    if (!trials.complete && count(chosen) != count(rails_.choose())) {
+    const auto setting = setting_beyond_the_test();
+    if (!trials.all_worked && !setting.empty()) {
+      leave_to_nccl(setting);
+      // A port is given up only when two whole rounds agree.
+    } else if (!trials.complete && ports_used(chosen) != ports_used(hoped_)) {
       leave_undecided("the RDMA test could not run: " +
                           (trials.problems.empty() ? "a node did not take part" : abbreviate(trials.problems, 2)),
                       "check `ibv_devinfo` and the kernel log there");
@@ -106,16 +115,36 @@ class TransportChooser {
     }
   }
 
+  // Cited; empty without one. With these NCCL connects in ways that our verbs test does not.
+  [[nodiscard]] std::string setting_beyond_the_test() const {
+    for (const auto& host : hosts_) {
+      const auto& fabric = fabric_of(host);
+      for (const std::string name : {"NCCL_NET_PLUGIN", "NCCL_IB_PKEY_VALUE", "NCCL_IB_SUBNET_AWARE_ROUTING"}) {
+        const bool is_on = !has(Strings{"", "0", "none"}, lower(given_value(fabric.given, name)));
+        if (is_on && !fabric.platform.variables.contains(name)) return cite(fabric.given, name);
+      }
+    }
+    return "";
+  }
+
+  void leave_to_nccl(const std::string& setting) {
+    plan_.carrier = Carrier::undecided;
+    plan_.expects_rdma = true;
+    plan_.why = text("RDMA is left to NCCL, as {} is beyond the RDMA test", setting);
+    // Where NCCL is tested, its log shows whether it is on RDMA.
+    add({"network.rdma_inconclusive", question_.needs_nccl ? Severity::note : shortfall(),
+         plan_.why + ". No RDMA variable is set"});
+  }
+
   void choose_untested() {
-    const auto chosen = rails_.choose();
-    const auto& first = *chosen.used.front().front().port;
+    const auto& first = *hoped_.used.front().front().port;
     if (plan_.across_hosts && !has_routable_address(first) && !given_gid_index(fabric_of(hosts_.front()).given)) {
       leave_undecided(
           text("{} has only link-local addresses, which reach other nodes only on the same switch", first.name()),
           "give its interface an address, or run `gpulaunch doctor` on two nodes to try it");
       return;
     }
-    take(chosen, nullptr);
+    take(hoped_, nullptr);
   }
 
   void leave_undecided(const std::string& cause, const std::string& cure) {
@@ -147,25 +176,34 @@ class TransportChooser {
     auto& reason = choice_.ports[host].left_out[port.name()];
     if (port.link_layer != choice_.link_layer) {
       reason = text("it is {}, and the job uses {}", layer_name(port.link_layer), layer_name(choice_.link_layer));
-    } else if (is_slower_class(port.rate_gbps, top) && !ports_are_given(fabric)) {
-      reason = text("it has {:g} Gb/s, and others {:g}", port.rate_gbps, top);
+    } else if (!was_meant_for_use(host, port)) {
+      reason = is_slower_class(port.rate_gbps, top) ? text("it has {:g} Gb/s, and others {:g}", port.rate_gbps, top)
+                                                    : "NCCL takes at most 32 ports";
     } else if (trials == nullptr) {
-      reason = "NCCL takes at most 32 ports";
+      reason = "it has no counterpart on every node";
     } else {
       reason = "it does not reach every node";
       // One that reaches nobody is most likely on another network by design, or is the cause of another finding.
       const bool partly = rails_.ever_worked(*trials, host, port);
       if (ports_are_given(fabric)) {
-        add({"network.user_port_unreachable", certain_failure(),
-             text("{} selects {}, which does not reach every node", cite(fabric.given, "NCCL_IB_HCA"), port.name()),
-             "unset it, and only ports that work are chosen", hosts_[host].name});
+        const bool is_picked = has(fabric.picked, port.name());
+        add({"network.user_port_unreachable", is_picked ? certain_failure() : Severity::note,
+             text("{} selects {}, which does not reach every node{}", cite(fabric.given, "NCCL_IB_HCA"), port.name(),
+                  is_picked ? "" : ". Every GPU has a better port, so NCCL leaves it idle"),
+             is_picked ? "unset it, and only ports that work are chosen" : "", hosts_[host].name});
       } else {
-        add({"network.rdma_port_unreachable", partly ? Severity::warning : Severity::note,
-             text("RDMA port {} is left out: it reaches {}", port.name(),
-                  partly ? "only some nodes" : "neither neighbour of this node"),
-             "if it belongs to the job's fabric, check its cable and switch", hosts_[host].name});
+        const Finding finding{"network.rdma_port_unreachable", partly ? Severity::warning : Severity::note,
+                              text("in the RDMA test, port {} reaches {}", port.name(),
+                                   partly ? "only some nodes" : "neither neighbour of this node"),
+                              "if it belongs to the job's fabric, check its cable and switch", hosts_[host].name};
+        add(partly ? suspected(finding) : finding);
       }
     }
+  }
+
+  // Or else it was passed over before any test.
+  [[nodiscard]] bool was_meant_for_use(std::size_t host, const RdmaPort& port) const {
+    return hoped_.link_layer != port.link_layer || find_by(hoped_.used[host], &Endpoint::port, &port) != nullptr;
   }
 
   static double bandwidth_of(const std::vector<Endpoint>& used) {
@@ -176,15 +214,18 @@ class TransportChooser {
 
   // The management network can carry RDMA too, and is no substitute.
   void report_dead_first_choice(const RailChoice& chosen) {
-    const auto hoped = rails_.choose().used.front();
+    const auto& hoped = hoped_.used.front();
     const auto& got = chosen.used.front();
-    if (std::ranges::any_of(
-            got, [&](const Endpoint& endpoint) { return find_by(hoped, &Endpoint::port, endpoint.port) != nullptr; }))
-      return;
-    add({"network.faster_network_broken", Severity::warning,
-         text("the job uses {:g} Gb/s of {}, because {} and the other ports of its kind carry no data around the job",
+    const auto was_hoped_for = [&](const Endpoint& own) {
+      return find_by(hoped, &Endpoint::port, own.port) != nullptr;
+    };
+    if (std::ranges::any_of(got, was_hoped_for) || bandwidth_of(hoped) <= bandwidth_of(got)) return;
+    add(suspected(
+        {"network.faster_network_broken", Severity::warning,
+         text("only {:g} Gb/s of {} work, because {} and the other ports of its kind carry no data around the "
+              "job",
               bandwidth_of(got), layer_name(chosen.link_layer), hoped.front().port->name()),
-         "check that fabric's switches and subnet manager"});
+         "check that fabric's switches and subnet manager"}));
   }
 
   void compare_ports(const RailChoice& chosen) {
@@ -194,10 +235,11 @@ class TransportChooser {
       return text("{} with {:g} Gb/s", counted(std::ssize(used), "port"), bandwidth_of(used));
     };
     if (differ(hosts_, capacity)) {
-      add({"network.rdma_uneven", Severity::warning,
-           text("the nodes' {} ports differ, and the poorest sets the pace: {}", layer_name(chosen.link_layer),
-                contrast(hosts_, capacity)),
-           "`gpulaunch topo` there shows a port that is down, slow or not granted"});
+      const Finding uneven{"network.rdma_uneven", Severity::warning,
+                           text("the nodes' {} ports differ, and the poorest sets the pace: {}",
+                                layer_name(chosen.link_layer), contrast(hosts_, capacity)),
+                           "`gpulaunch topo` there shows a port that is down, slow or not granted"};
+      add(ports_used(chosen) == ports_used(hoped_) ? uneven : suspected(uneven));
     }
     const auto mtu = [&](const Host& host) {
       int least = 0;
@@ -240,8 +282,12 @@ class TransportChooser {
                                                      : text("it cannot use {}", platform.transport);
   }
 
-  // Moves every node to TCP, unless the user's variables ask for RDMA in so many words.
+  // Proposes TCP for every node, unless the user's variables ask for RDMA in so many words.
   void give_up_rdma(const std::string& id, const std::string& cause, const std::string& cure) {
+    if (const auto setting = setting_beyond_the_test(); !setting.empty() && id == "network.rdma_dead") {
+      leave_to_nccl(setting);
+      return;
+    }
     for (const auto& host : hosts_) {
       const auto& fabric = fabric_of(host);
       for (const std::string name : {"NCCL_NET", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"}) {
@@ -259,10 +305,11 @@ class TransportChooser {
     plan_.carrier = Carrier::sockets;
     plan_.nccl_net = "Socket";
     plan_.why = "RDMA cannot work for the whole job: see " + id;
-    add({id, shortfall(), question_.job.require_rdma ? cause : cause + ". Every node uses TCP instead", cure});
+    const Finding finding{id, shortfall(), cause, cure};
+    add(question_.job.require_rdma ? finding : suspected(finding));
   }
 
-  void pin() {
+  void name_transport() {
     const auto& platform = fabric_of(hosts_.front()).platform;
     plan_.uses_platform_transport = vendor_serves_all(hosts_);
     if (plan_.uses_platform_transport) {
@@ -273,6 +320,8 @@ class TransportChooser {
     const bool plugin_everywhere =
         std::ranges::all_of(hosts_, [](const Host& host) { return fabric_of(host).net_plugin; });
     if (!plugin_everywhere || std::ranges::any_of(hosts_, has_vendor_transport)) plan_.nccl_net = "IB";
+    plan_.nodes_differ = differ(
+        hosts_, [](const Host& host) { return std::pair(fabric_of(host).net_plugin, has_vendor_transport(host)); });
   }
 
   void compare_given_transports() {
@@ -283,6 +332,7 @@ class TransportChooser {
     const auto first = std::ranges::find_if(hosts_, [&](const Host& host) { return !users(host).empty(); });
     if (first == hosts_.end()) return;
     if (uses_rdma()) plan_.nccl_net = users(*first);
+    plan_.nodes_differ = differ(hosts_, users);
     if (std::ranges::all_of(hosts_, [&](const Host& host) {
           return users(host).empty() || lower(users(host)) == lower(users(*first));
         }))
@@ -313,6 +363,7 @@ class TransportChooser {
   const TransportQuestion& question_;
   const std::vector<Host>& hosts_;
   Rails rails_;
+  RailChoice hoped_;  // before any test
   TransportChoice choice_;
   TransportPlan& plan_;
 };

@@ -16,12 +16,14 @@ GPULAUNCH_JSON_ENUM(Carrier, "left_to_nccl", "undecided", "sockets", "verbs", "v
 
 struct TransportPlan {
   Carrier carrier = Carrier::left_to_nccl;
-  std::string nccl_net;  // to pin
+  std::string nccl_net;       // NCCL's name for it
+  bool nodes_differ = false;  // left alone, some would choose another
   bool uses_platform_transport = false;
   bool across_hosts = false;
+  bool expects_rdma = false;  // also where the test could not tell
   std::string why;
 };
-GPULAUNCH_JSON(TransportPlan, carrier, nccl_net, uses_platform_transport, across_hosts, why)
+GPULAUNCH_JSON(TransportPlan, carrier, nccl_net, nodes_differ, uses_platform_transport, across_hosts, expects_rdma, why)
 
 struct ChosenPort {
   std::string name;

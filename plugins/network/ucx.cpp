@@ -5,11 +5,10 @@
 #include <random>
 #include <thread>
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/shared_library.hpp"
-#include "launcher/base/time.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
 #include "plugins/network/isolated.hpp"
-#include "plugins/network/symptoms.hpp"
 
 #define GPULAUNCH_UCP(function) GPULAUNCH_SYMBOL(library_, function)
 
@@ -20,7 +19,7 @@ namespace {
 constexpr std::size_t ucx_words = 64U << 10U;
 constexpr std::size_t ucx_bytes = ucx_words * sizeof(std::uint32_t);
 // How long a node that has its data stays for its neighbours' sake.
-constexpr auto ucx_parting_time = 3s;
+constexpr auto ucx_closing_time = 3s;
 
 struct UcxOffer {
   std::uint32_t seed = 0;
@@ -67,9 +66,9 @@ class UcxWorker {
     auto* sending = GPULAUNCH_UCP(ucp_tag_send_nbx)(endpoint, sent_.data(), ucx_bytes, seed_, &plain);
     check(wait_for(receiving, never), "receiving");
     // The next node judges what we sent, and may have gone before we hear that it arrived.
-    const auto parting = Clock::now() + ucx_parting_time;
-    wait_for(sending, parting);
-    wait_for(GPULAUNCH_UCP(ucp_worker_flush_nbx)(worker_, &plain), parting);
+    const auto closing = Clock::now() + ucx_closing_time;
+    wait_for(sending, closing);
+    wait_for(GPULAUNCH_UCP(ucp_worker_flush_nbx)(worker_, &plain), closing);
     return {GPULAUNCH_UCP(ucp_get_version_string)(), std::move(lanes),
             received_ == test_pattern(previous.seed, ucx_words)};
   }
@@ -122,8 +121,8 @@ std::optional<UcxResult> transfer_over_ucx(const Exchange& exchange) {
   return worker.run(exchanged.previous.get<UcxOffer>(), exchanged.next.get<UcxOffer>());
 }
 
-Reply assess_ucx(const std::vector<Host>& hosts, const PluginRound& round) {
-  Reply reply;
+DecideReply assess_ucx(const std::vector<Host>& hosts, const PluginRound& round) {
+  DecideReply reply;
   const auto outcomes = isolated_results(round);
   std::vector<UcxResult> results;
   Strings lanes;
@@ -141,9 +140,9 @@ Reply assess_ucx(const std::vector<Host>& hosts, const PluginRound& round) {
     for (const auto& lane : transfer.lanes) add_once(lanes, lane);
     if (transfer.whole) continue;
     reply.findings.push_back(
-        {"network.wrong_values", Severity::error,
-         text("data from {} arrived damaged through UCX", hosts[(host + hosts.size() - 1) % hosts.size()].name),
-         damage_cure, name});
+        proven({"network.wrong_values", Severity::error,
+                text("data from {} arrived damaged through UCX", hosts[(host + hosts.size() - 1) % hosts.size()].name),
+                damage_cure, name}));
   }
   if (!reply.findings.empty() || results.size() < hosts.size()) return reply;
   reply.summary = text("UCX {} transfer around {} over {}, every byte right", results.front().version,

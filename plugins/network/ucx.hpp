@@ -1,7 +1,7 @@
 // A transfer through the job's own UCX, under the workers' variables.
 #pragma once
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 #include "plugins/network/facts.hpp"
 
 namespace gpulaunch::network {
@@ -19,6 +19,6 @@ GPULAUNCH_JSON(UcxResult, version, lanes, whole)
 // node did not take part; throws when UCX gives an error.
 std::optional<UcxResult> transfer_over_ucx(const Exchange& exchange);
 // Reads a round of those. No I/O.
-Reply assess_ucx(const std::vector<Host>& hosts, const PluginRound& round);
+DecideReply assess_ucx(const std::vector<Host>& hosts, const PluginRound& round);
 
 }  // namespace gpulaunch::network

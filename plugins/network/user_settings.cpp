@@ -1,6 +1,6 @@
 #include "plugins/network/user_settings.hpp"
 
-#include "launcher/base/ranges.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -25,20 +25,21 @@ class SettingsCheck {
   void check_reach(const std::string& variable, const std::string& interface) {
     const auto* nic = find_by(inventory_.nics, &Nic::name, interface);
     if (nic == nullptr || !nic->loopback) return;
-    if_distributed(
-        {"network.user_interface_loopback", Severity::warning,
-         text("{} selects {}, which no other node can reach", cite(given_, variable), interface),
-         given_value(given_, variable).starts_with('^')
-             ? "unset it. A list that begins with ^ replaces the library's own exclusions, so it must name lo too"
-             : "unset it"});
+    const Finding finding{
+        "network.user_interface_loopback", Severity::warning,
+        text("{} selects {}, which no other node can reach", cite(given_, variable), interface),
+        given_value(given_, variable).starts_with('^')
+            ? "unset it. A list that begins with ^ replaces the library's own exclusions, so it must name lo too"
+            : "unset it"};
+    if_distributed(variable == "NCCL_SOCKET_IFNAME" ? suspected(finding) : finding);
   }
 
   void check_nccl_interfaces() {
     const std::string variable = "NCCL_SOCKET_IFNAME";
     if (facts_.nccl_interfaces.empty()) {
-      findings_.push_back({"network.user_interface_missing", Severity::warning,
-                           cite(given_, variable) + " selects no interface, and NCCL will not start",
-                           "unset it, or correct it: " + existing()});
+      findings_.push_back(suspected({"network.user_interface_missing", Severity::warning,
+                                     cite(given_, variable) + " selects no interface, and NCCL will not start",
+                                     "unset it, or correct it: " + existing()}));
       return;
     }
     check_reach(variable, facts_.nccl_interfaces.front());
@@ -51,11 +52,11 @@ class SettingsCheck {
     const auto net = lower(given_value(given_, "NCCL_NET"));
     const bool is_there = net == "ib" ? fabric.nccl_would_try : fabric.net_plugin || fabric.platform.ready;
     if (net.empty() || net == "socket" || is_there) return;
-    findings_.push_back(
+    findings_.push_back(suspected(
         {"network.user_transport_missing", Severity::warning,
          text("{} asks for a transport that this node lacks, and NCCL will not start: {}", cite(given_, "NCCL_NET"),
               net == "ib" ? fabric.why_none : "no NCCL network plugin is on the library path"),
-         "unset it"});
+         "unset it"}));
   }
 
   void check_gloo() {
@@ -96,11 +97,11 @@ class SettingsCheck {
       check_reach(variable, selected.front());
     }
     if (ports.empty() || selected.empty()) return;
-    if (std::ranges::all_of(selected, [&](const std::string& device) { return has(interfaces_, device); })) {
-      rules_out_rdma(variable, Severity::warning);
-    } else if (!ucx_transports_allow_rdma(given_value(given_, "UCX_TLS"))) {
-      // Several clouds do this on purpose.
+    if (!ucx_transports_allow_rdma(given_value(given_, "UCX_TLS"))) {
+      // Several clouds do this on purpose, and then name an interface to go with it.
       rules_out_rdma("UCX_TLS", Severity::note);
+    } else if (std::ranges::all_of(selected, [&](const std::string& device) { return has(interfaces_, device); })) {
+      rules_out_rdma(variable, Severity::warning);
     }
     for (const auto& entry : split(list, ',')) {
       if (!entry.starts_with('^') && find_by(inventory_.rdma_ports, &RdmaPort::device, entry) == nullptr) continue;

@@ -1,8 +1,8 @@
 // What the user's interface and device lists would do on this node. No I/O.
 #pragma once
 
+#include "plugins/libs/grammars.hpp"
 #include "plugins/network/facts.hpp"
-#include "plugins/network/grammars.hpp"
 
 namespace gpulaunch::network {
 

@@ -1,7 +1,7 @@
 #include "plugins/network/vendor_script.hpp"
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/process/probe.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 namespace {
@@ -73,7 +73,7 @@ ScriptEffect read_vendor_script(const Tree& tree, const fs::path& script, const 
     after[line->substr(0, line->find('='))] = line->substr(line->find('=') + 1);
 
   auto effect = difference(env, after);
-  const auto said = shell.last_words();
+  const auto said = shell.last_output();
   if (line != "end" && Clock::now() >= deadline) {
     effect = {.problem = text("did not finish within {:g} s", seconds)};
   } else if (line != "end" || (status != "0" && effect.variables.empty()) || status == "2") {

@@ -1,8 +1,8 @@
 // Learns what a vendor's shell script would set. For probes alone.
 #pragma once
 
-#include "launcher/base/time.hpp"
-#include "launcher/inventory/tree.hpp"
+#include "launcher/sdk/machine.hpp"
+#include "launcher/sdk/values.hpp"
 
 namespace gpulaunch::network {
 

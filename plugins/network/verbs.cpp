@@ -7,11 +7,10 @@
 #include <random>
 #include <thread>
 
-#include "launcher/base/ranges.hpp"
-#include "launcher/base/shared_library.hpp"
-#include "launcher/base/time.hpp"
+#include "launcher/sdk/probe.hpp"
+#include "launcher/sdk/values.hpp"
+#include "plugins/libs/nccl_symptoms.hpp"
 #include "plugins/network/isolated.hpp"
-#include "plugins/network/symptoms.hpp"
 
 // No verbs object is destroyed here. The process ends as soon as it has answered, and the kernel is quicker at it.
 #define GPULAUNCH_VERBS(function) GPULAUNCH_SYMBOL(verbs_library(), function)

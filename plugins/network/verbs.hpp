@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "launcher/plugin/plugin.hpp"
+#include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch::network {
 

@@ -16,8 +16,8 @@ def require(*programs):
         pytest.skip(f"needs {missing[0]}")
 
 
-def start_slurm(box, lab):
-    """Returns the login host of a cluster with the nodes n1 to n3."""
+def start_slurm(box, lab, prefix="n"):
+    """Returns the login host of a cluster on the hosts n1 to n3, with 8 GPUs each. `prefix` starts the nodes' names."""
     require("slurmctld", "slurmd", "munged")
     names = ["login", "n1", "n2", "n3"]
     known = "".join(f"10.1.0.{number} {name}\n" for number, name in enumerate(names, 1))
@@ -39,13 +39,18 @@ def start_slurm(box, lab):
         SelectType=select/cons_tres
         SelectTypeParameters=CR_CPU
         SlurmdParameters=config_overrides
-        SchedulerParameters=batch_sched_delay=0,sched_interval=1
+        SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
         MailProg=/bin/true
         KillWait=30
-        NodeName=n[1-3] CPUs=8
+        GresTypes=gpu
+        NodeName={prefix}[1-3] NodeHostname=n[1-3] CPUs=16 Gres=gpu:h100:8
         PartitionName=all Nodes=ALL Default=YES State=UP
         """,
     )
+    box.write("slurm/gres.conf", f"Name=gpu Type=h100 File={home}/nvidia[0-7]")
+    # slurmd takes any character device for a GPU.
+    for number in range(8):
+        (home / f"nvidia{number}").symlink_to(os.devnull)
     # slurmd would look for the cgroup mounts, which a test host's own /sys hides.
     box.write("slurm/cgroup.conf", "CgroupPlugin=cgroup/v1")
     (home / "key").touch(0o600)
@@ -58,6 +63,23 @@ def start_slurm(box, lab):
         box.spawn([*host, "slurmctld" if host is hosts[0] else "slurmd", "-D"])
     wait_until(lambda: slurm_says(box, hosts[0], "sinfo", "-h", "-t", "idle", "-o", "%D") == "3", "Slurm", 60)
     return hosts[0]
+
+
+def step_on_one_node(box, tasks, *arguments, env=lambda task: {}, **options):
+    """Launchers with the variables that srun would give them."""
+    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "n7", "SLURM_NODEID": 0}
+    step |= {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_TASKS_PER_NODE": tasks}
+    own = [{"SLURM_PROCID": task, "SLURM_LOCALID": task} | env(task) for task in range(tasks)]
+    return [box.start(*arguments, env=step | variables, **options) for variables in own]
+
+
+def gpus_used(box):
+    """Each worker's node, and the GPU that its LOCAL_RANK selects."""
+    used = []
+    for env in map(box.worker_env, range(int(box.worker_env(0)["WORLD_SIZE"]))):
+        visible = env.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+        used.append((env.get("SLURMD_NODENAME"), visible[int(env["LOCAL_RANK"])]))
+    return used
 
 
 def slurm_says(box, login, *command):

@@ -33,3 +33,14 @@ def lab(tmp_path):
     hosts = Lab(tmp_path)
     yield hosts
     hosts.close()
+
+
+@pytest.fixture
+def one_real_gpu(box):
+    box.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    box.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other tests' processes hold the GPU's memory too
+        box.env["GPULAUNCH_CONFIG"] = box.write("shared.toml", "[plugin.health]\nstray_megabytes = 1_000_000")
+    yield
+    for launch in box.launches:
+        print(f"\n$ {' '.join(launch.process.args)}\n{launch.err}{launch.out[:1500]}")

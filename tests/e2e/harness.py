@@ -11,14 +11,19 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GPULAUNCH_TESTS_BUILD", ROOT / "build"))
-BINARY = BUILD / "gpulaunch"
+SANITIZED = os.environ.get("GPULAUNCH_TESTS_SANITIZED")  # the directory of such a build
+BINARY = Path(SANITIZED or BUILD) / "gpulaunch"
 STANDINS = BUILD / "tests" / "standins"
 TRAIN = ROOT / "examples" / "train.py"
 
 # Only ever a bound on a hang: two busy cores can take a long while to import torch several times.
 PATIENCE = int(os.environ.get("GPULAUNCH_TESTS_PATIENCE", "240"))
+
+unsanitized = pytest.mark.skipif(bool(SANITIZED), reason="a sanitizer has memory, threads and system calls of its own")
 
 DUMP_ENV = """
     import json, os, sys
@@ -59,6 +64,15 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+def processes_in(directory):
+    """Those that work there, as everything that a sandbox starts does."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            found += [int(process.name)] * ((process / "cwd").readlink() == directory)
+    return found
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -85,6 +99,15 @@ def alarms(report):
 
 def details(report, plugin, phase=None):
     return next(c["details"] for c in report["checks"] if c["plugin"] == plugin and phase in (None, c["phase"]))
+
+
+def site_plugin(box, **replies):
+    """The flags for a plugin that gives each of these hooks its reply."""
+    replies["describe"] = {"protocols": [1], "hooks": list(replies)}
+    answer = f"print(json.dumps({replies!r}[json.loads(input())['hook']]))"
+    box.write("site/plugin.py", f"#!/usr/bin/env python3\nimport json\n{answer}")
+    earlier = box.env["GPULAUNCH_CONFIG"].read_text() if "GPULAUNCH_CONFIG" in box.env else ""
+    return ["--config", box.write("site.toml", earlier + "\n[plugin.site]\ncommand = 'site/plugin.py'")]
 
 
 class Launch:

@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sysconfig
 
+from harness import alarms, message
 from machines import give_gpus
 
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
@@ -74,11 +75,11 @@ def cudnn(directory, version, *, parts=("graph", "ops"), front=True, versioned=F
 
 
 class Stack:
-    """A node with a stand-in GPU, and a torch that holds only what a test gives it."""
+    """A node with a stand-in GPU, and a torch that holds only what a test gives it, so no finding is overruled."""
 
     def __init__(self, box):
         self.box = box
-        self.packages = give_gpus(box, 1)
+        self.packages = give_gpus(box, 1, torch_works=False)
         self.lib = self.packages / "torch" / "lib"
 
     def torch(self, *, exports=(NEW_ERROR,), requires=(), **cuda_library):
@@ -88,6 +89,14 @@ class Stack:
         tag = "rpath" if "rpath" in cuda_library else "runpath"
         cuda_library[tag] = f"$ORIGIN:{cuda_library.get(tag, '$ORIGIN')}"
         library(self.lib / "libtorch_cuda.so", **cuda_library)
+        return self
+
+    def jax(self, cuda):
+        self.box.write(self.packages / "jax/__init__.py", "")
+        library(self.packages / f"nvidia/cuda_nvrtc/lib/libnvrtc.so.{cuda}")
+        library(
+            self.packages / f"jax_plugins/xla_cuda{cuda}/xla_cuda_plugin.so", runpath="$ORIGIN/../../nvidia/nccl/lib"
+        )
         return self
 
     def distribution(self, name, version, *files, requires=()):
@@ -112,3 +121,14 @@ class Stack:
 
     def really_loads(self, *paths):
         return self.box.spawn([self.box.env["PYTHON_EXEC"], self.loading(*paths)]).process.wait() == 0
+
+
+def expect(report, *names):
+    assert alarms(report) == [f"cuda_compat.{name}" for name in names], report["findings"]
+    return message(report, f"cuda_compat.{names[0]}") if names else ""
+
+
+def with_cache(box, host, *directories):
+    conf = box.write(f"ld.so.conf.{host.holder.pid}", "\n".join(map(str, directories)))
+    host.sh(f"ldconfig -i -X -f {conf} -C {conf}.cache; mount --bind {conf}.cache /etc/ld.so.cache")
+    return host

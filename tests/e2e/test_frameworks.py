@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import BUILD, ROOT, TRAIN
+from harness import BUILD, ROOT, TRAIN, site_plugin
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +24,16 @@ def assert_trained_together(nodes):
 def test_two_nodes(box, framework):
     activate(box, "frameworks")
     assert_trained_together(box.static_job(2, EXAMPLES / f"{framework}_train.py"))
+
+
+@pytest.mark.parametrize(
+    ("environment", "module", "name"), [("old-torch", "torch", "torch"), ("stacks/jax", "jax", "JAX")]
+)
+def test_the_second_opinion_under_an_old_torch_and_under_jax(box, environment, module, name):
+    activate(box, environment)
+    doubt = {"id": "doubt", "severity": "error", "message": "something looks wrong", "certainty": "suspicion"}
+    job = box.run("--nodes=2", *site_plugin(box, inspect={"findings": [doubt]}), box.write("w.py", f"import {module}"))
+    assert f"own {name} passes a checked all-reduce" in job.err
 
 
 def test_exec_hands_over_to_accelerate_launch(box):

@@ -12,20 +12,11 @@ from harness import STANDINS, TRAIN, details, finding_ids, message
 from hosts import JOB
 from machines import tampering_driver
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_real_gpu")]
 
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 SECOND_NODE = {"STANDIN_ONLY_IF": "NCCL_HOSTID", "STANDIN_ENDS_WITH": "1"}
 ON_GPU = "with 3 workers on cuda over nccl"
-
-
-@pytest.fixture(autouse=True)
-def one_real_gpu(box):
-    box.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    box.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH")
-    yield
-    for launch in box.launches:
-        print(f"\n$ {' '.join(launch.process.args)}\n{launch.err}{launch.out[:1500]}")
 
 
 def first_on_library_path(box, directory):
@@ -108,15 +99,29 @@ def test_a_flipped_bit_in_memory_or_in_a_product_names_its_rank(box, kernel, fin
     assert re.search(r"rank 1 \(.* 1 of \d+ elements wrong; element 700001 ", found["message"])
 
 
-def test_a_probe_that_freezes_inside_a_collective_is_named(box):
+@pytest.mark.parametrize("torch_too", [True, False])
+def test_a_rank_that_freezes_inside_a_collective_is_named(box, torch_too):
+    # torch finds the rest of NCCL's functions in the real one.
     env = SECOND_NODE | {
-        "LD_PRELOAD": STANDINS / "corrupting" / "libnccl.so.2",
+        "LD_PRELOAD": f"{STANDINS / 'corrupting' / 'libnccl.so.2'} {nccl_that_torch_loads()}",
         "STANDIN_REAL_NCCL": nccl_that_torch_loads(),
         "STANDIN_FREEZES": 1,
     }
-    (found,) = box.run("doctor", "--json", "--nodes=3", "--check-timeout=8", env=env, status=69).json["findings"]
+    box.write("site/sitecustomize.py", "import os; del os.environ['STANDIN_FREEZES']")
+    env["PYTHONPATH"] = None if torch_too else box.directory / "site"
+    report = box.run("doctor", "--json", "--nodes=3", "--check-timeout=5", env=env, status=69 * torch_too).json
+    (found,) = report["findings"]
     assert (found["id"], found["node"][-2:]) == ("health.collective_hung", "#1")
-    assert re.search(r"within 8 s: rank 1 .* froze in the collective", found["message"])
+    assert re.search(r"no progress for 5 s: rank 1 .* froze in the collective", found["message"])
+    assert details(report, "second_opinion")["ours"]["result"] == ("hung" if torch_too else "passed")
+
+
+def test_a_dead_path_stops_the_launch(box, lab):
+    hosts = lab.hosts("a", "b")
+    hosts[1].sh("ip rule add priority 1 sport 29400 table main; ip rule add priority 2 dport 29400 table main")
+    hosts[1].sh("ip rule add priority 3 ipproto tcp to 10.1.0.1 blackhole")
+    for node in [box.start("--nodes=2", *JOB, TRAIN, on=host) for host in hosts]:
+        assert "[health.link_dead]" in node.ends_with(69).err
 
 
 def test_the_full_check_sweeps_real_collectives(box):

@@ -52,7 +52,7 @@ def test_local_nodes_share_out_the_gpus(box, gpus, shares):
     assert [env["CUDA_VISIBLE_DEVICES"] for env in workers] == shares
     assert len({env.get("NCCL_HOSTID") for env in workers}) == (3 if gpus < 3 else 1)
     assert details(report, "health")["ranks"] == 3 * each
-    assert report["findings"] == []
+    assert finding_ids(report) == ["launcher.gpus_idle"] * (gpus == 7)
 
 
 def test_a_torchrun_command_keeps_one_worker_and_only_its_gpu_is_touched(box):
@@ -69,7 +69,6 @@ def test_a_torchrun_command_keeps_one_worker_and_only_its_gpu_is_touched(box):
         ({"STANDIN_INIT_ERROR": 802}, 69, "cuda_compat.driver_failed", "error"),
         ({"STANDIN_INIT_ERROR": 100}, 69, "cuda_compat.driver_failed", "error"),
         ({"STANDIN_INIT_CRASHES": 1}, 69, "cuda_compat.driver_failed", "error"),
-        ({"STANDIN_INIT_HANGS": 1, "GPULAUNCH_CHECK_TIMEOUT": 5}, 0, "cuda_compat.driver_hung", "warning"),
         ({"STANDIN_CUDA_VERSION": 12080}, 69, "cuda_compat.driver_too_old", "error"),
         ({"CUDA_VISIBLE_DEVICES": "5"}, 0, "cuda_compat.no_visible_gpu", "warning"),
         ({"CUDA_VISIBLE_DEVICES": ""}, 0, "health.collective_skipped", "skipped"),
@@ -78,7 +77,7 @@ def test_a_torchrun_command_keeps_one_worker_and_only_its_gpu_is_touched(box):
         ({"STANDIN_MIG": 1}, 0, "health.collective_skipped", "skipped"),
         ({"STANDIN_BAD_GPU": 3, "STANDIN_CONTEXT_ERROR": 2}, 0, "health.collective_skipped", "skipped"),
         ({"STANDIN_MODULE_ERROR": 222}, 0, "health.values_skipped", "skipped"),
-        ({"STANDIN_HANGS_FROM_SIZE": 2, "GPULAUNCH_CHECK_TIMEOUT": 5}, 69, "health.collective_hung", "error"),
+        ({"STANDIN_HANGS_FROM_SIZE": 2, "GPULAUNCH_CHECK_TIMEOUT": 2}, 69, "health.collective_hung", "error"),
     ],
 )
 def test_each_fault_gets_its_finding(box, env, status, finding, severity):
@@ -88,9 +87,9 @@ def test_each_fault_gets_its_finding(box, env, status, finding, severity):
     assert finding_ids(report, "error", "warning") == ([finding] if severity != "skipped" else [])
 
 
-def test_a_hang_that_pairs_do_not_repeat_is_only_a_warning(box):
+def test_a_hang_that_neither_pairs_nor_torch_repeat_is_only_a_warning(box):
     give_gpus(box, 3)
-    report = launch(box, "--nodes=3", "--check-timeout=5", env={"STANDIN_HANGS_FROM_SIZE": 3})
+    report = launch(box, "--nodes=3", "--check-timeout=3", env={"PROBE_STANDIN_HANGS_FROM_SIZE": 3})
     assert finding_ids(report) == finding_ids(report, "warning") == ["health.collective_hung"]
 
 

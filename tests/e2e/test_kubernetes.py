@@ -77,6 +77,18 @@ def test_each_kind_of_pod_finds_its_job(box, lab, kind):
     assert (box.directory / "termination1").read_text() == ""
 
 
+def test_pods_whose_host_names_are_fully_qualified_find_their_job(box, lab):
+    box.write("train.py", "import os; print(os.environ['WORLD_SIZE'])")
+    nodes = start_pods(box, lab, [(full_name, full_name, *rest) for _, full_name, *rest in pods_of("jobset")])
+    assert [node.ends_with(0).out for node in nodes] == ["4\n"] * 4
+
+
+@pytest.mark.parametrize("path", sorted(MANIFESTS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_each_manifest_gives_nccl_shared_memory(path):
+    manifest = json.dumps(workload(path.stem))
+    assert manifest.count('"containers"') == manifest.count('"mountPath": "/dev/shm"') == manifest.count('"Memory"')
+
+
 def test_the_cause_of_a_failure_goes_to_every_pods_termination_log(box, lab):
     box.script("time.sleep(999) if rank == 0 else {}['labels']", "train.py")
     for number, node in enumerate(start_pods(box, lab, pods_of("gke-a3-ultra")), 1):

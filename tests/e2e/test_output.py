@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import children, is_alive, wait_until
+from harness import children, is_alive, unsanitized, wait_until
 
 FLOOD = "ready()\nwhile True: os.write(1, b'x' * 65536)"
 
@@ -118,6 +118,7 @@ def test_a_full_log_disk_leaves_the_console_whole(box, lab):
     assert len(job.out.splitlines()) == 200_000
 
 
+@unsanitized
 def test_a_flood_without_newlines_is_passed_on_and_not_held(box):
     job = box.start("--tee=1", "--duplicate-stdout-filters=y", box.script(FLOOD), stdout=subprocess.PIPE)
     for _ in range(200):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import ROOT, STANDINS, finding_ids, message, variables
+from harness import ROOT, STANDINS, details, finding_ids, message, variables
 from hosts import doctor
 from trees import Tree
 
@@ -34,6 +34,10 @@ def plan(box, tree, node):
         return report
 
     return run
+
+
+def transport(report):
+    return details(report, "network")["transport"]
 
 
 def add_interfaces(lab, node, tree, names, prefix=24):
@@ -69,7 +73,6 @@ def test_a3_ultra_takes_googles_script_and_adds_only_its_own_devices(lab, node, 
     report = plan(platform="gke-a3-ultra", env={"NCCL_CROSS_NIC": 2})
     assert variables(report) == {
         "LD_LIBRARY_PATH": "/usr/local/gib/lib64",
-        "NCCL_NET": "gIB",
         "NCCL_IB_TC": "56",
         "NCCL_IB_HCA": f"={ports}",
         "NCCL_SOCKET_IFNAME": "=eth0",
@@ -82,14 +85,14 @@ def test_a3_ultra_takes_googles_script_and_adds_only_its_own_devices(lab, node, 
 def test_a3_ultra_without_the_script_gets_googles_published_values(tree, plan):
     a3_ultra(tree)
     found = variables(plan(platform="gke-a3-ultra"))
-    expected = {"NCCL_NET": "gIB", "NCCL_IB_GID_INDEX": "3", "NCCL_IB_TC": "52", "NCCL_NET_GDR_LEVEL": "PIX"}
+    expected = {"NCCL_IB_GID_INDEX": "3", "NCCL_IB_TC": "52", "NCCL_NET_GDR_LEVEL": "PIX"}
     assert expected.items() <= found.items()
 
 
 def test_a3_ultra_without_the_plugin_says_so_and_keeps_plain_roce(tree, plan):
     (a3_ultra(tree).root / "usr/local/gib/lib64/libnccl-net.so").unlink()
     report = plan(platform="gke-a3-ultra", alarms=["platform_incomplete"])
-    assert (variables(report)["NCCL_NET"], variables(report).get("NCCL_IB_TC")) == ("IB", None)
+    assert (transport(report), variables(report).get("NCCL_IB_TC")) == ("IB", None)
 
 
 def test_rails_with_32_bit_netmasks_are_all_kept(box, lab):
@@ -128,16 +131,38 @@ def plugin_on_the_path(box, says):
     return {"LD_LIBRARY_PATH": library.parent}
 
 
+def users_libraries(box, directory, *names):
+    for name in names:
+        box.write(f"{directory}/{name}", "").write_bytes((STANDINS / "stub" / "libcuda.so.1").read_bytes())
+    return box.directory / directory
+
+
+def test_the_users_own_libfabric_stays_first(box, tree, plan):
+    efa(aws_libraries(tree))
+    env = {"LD_LIBRARY_PATH": (mine := users_libraries(box, "mine", "libfabric.so.1"))}
+    plugin = "/opt/amazon/aws-ofi-nccl/lib"
+    assert variables(plan(platform="aws-efa", env=env))["LD_LIBRARY_PATH"] == f"{plugin}:{mine}"
+    tree.write(f"{plugin}/libfabric.so.1")
+    assert variables(plan(platform="aws-efa", env=env))["LD_LIBRARY_PATH"] == f"{mine}:{plugin}"
+
+
+def test_a_vendors_script_takes_no_library_from_the_users_path(box, tree, plan):
+    a3_ultra(tree).write(GIB_SCRIPT, "export LD_LIBRARY_PATH=/opt/v:$LD_LIBRARY_PATH").write("opt/v/libx.so.1")
+    mine, gib = users_libraries(box, "mine", "libx.so.1"), "/usr/local/gib/lib64"
+    env = {"LD_LIBRARY_PATH": f"/first:{mine}:/last"}
+    assert variables(plan(platform="gke-a3-ultra", env=env))["LD_LIBRARY_PATH"] == f"/first:{mine}:{gib}:/opt/v:/last"
+    users_libraries(box, "mine", "libnccl-net.so")
+    assert variables(plan(platform="gke-a3-ultra", env=env))["LD_LIBRARY_PATH"] == f"{gib}:/first:{mine}:/opt/v:/last"
+
+
 def test_efa_without_its_plugin_is_not_fooled_by_another_vendors(box, tree, plan):
     efa(tree).write("opt/amazon/efa/lib/libfabric.so.1")
     report = plan(platform="aws-efa", alarms=["platform_incomplete"], env=plugin_on_the_path(box, b"IBext_v8"))
     assert "libnccl-net.so" in message(report, "network.platform_incomplete")
     assert not {"NCCL_NET", "LD_LIBRARY_PATH"} & set(variables(report))
     plan("--require-rdma", platform="aws-efa", alarms=["platform_incomplete"], status=69)
-    assert (
-        variables(plan(platform="aws-efa", env=plugin_on_the_path(box, b"AWS Libfabric")))["NCCL_NET"]
-        == "AWS Libfabric"
-    )
+    report = plan(platform="aws-efa", env=plugin_on_the_path(box, b"AWS Libfabric"))
+    assert (transport(report), variables(report).get("NCCL_NET")) == ("AWS Libfabric", None)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +183,7 @@ def test_what_keeps_a_job_off_efa_is_explained(tree, plan, flags, env, alarms):
 
 def test_efa_that_was_not_granted_is_not_pinned(tree, plan):
     efa(aws_libraries(tree), granted=False)
-    assert "NCCL_NET" not in variables(plan(platform="aws-efa", alarms=["rdma_unusable"]))
+    assert transport(plan(platform="aws-efa", alarms=["rdma_unusable"])) == ""
 
 
 def test_a_vendors_transport_is_for_all_nodes_or_none_and_not_for_one_machine(box, lab):
@@ -178,7 +203,7 @@ def test_a3_high(lab, node, tree, plan, names):
         plan(platform="gke-a3-high", alarms=["platform_incomplete"]), "network.platform_incomplete"
     )
     tree.write("run/tcpx-77/socket")
-    found = variables(plan(platform="gke-a3-high"))
+    found = variables(plan("--require-rdma", platform="gke-a3-high"))
     assert {
         "NCCL_NET": "GPUDirectTCPX_v7",
         "NCCL_SOCKET_IFNAME": "=eth0",
@@ -188,6 +213,28 @@ def test_a3_high(lab, node, tree, plan, names):
         "NCCL_ALGO": "Ring",
     }.items() <= found.items()
     assert found["NCCL_GPUDIRECTTCPX_TX_BINDINGS"].endswith(f"{names[3]}:60-73,164-177")
+
+
+def test_a3_high_with_the_daemons_sockets_in_tmp_needs_no_prefix(lab, node, tree, plan):
+    add_interfaces(lab, node, tree, ["eth1", "eth2", "eth3", "eth4"])
+    tree.dmi(**GOOGLE).write("usr/local/nvidia/lib64/libnccl-net.so").write("tmp/rx_rule_manager")
+    report = plan(platform="gke-a3-high")
+    assert variables(report)["NCCL_GPUDIRECTTCPX_CTRL_DEV"] == "eth0"
+    assert "NCCL_GPUDIRECTTCPX_UNIX_CLIENT_PREFIX" not in variables(report)
+    assert "network.platform_file_missing" not in finding_ids(report)
+
+
+def test_a3_mega_names_its_aperture_devices_with_or_without_the_script(lab, node, tree, plan):
+    add_interfaces(lab, node, tree, ["eth1"])
+    tree.dmi(**GOOGLE).pci("pci0000:00/0000:06:00.1", "1ae0:0084").write("var/lib/tcpxo/lib64/libnccl-net.so")
+    name, script = "NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY", "var/lib/tcpxo/lib64/nccl-env-profile.sh"
+    assert name not in variables(plan(platform="gke-a3-mega"))
+    tree.write("dev/aperture_devices/0000:06:00.1")
+    assert variables(plan(platform="gke-a3-mega"))[name] == "/dev/aperture_devices"
+    tree.write(script, "export NCCL_FASTRAK_IFNAME=eth1")
+    assert variables(plan(platform="gke-a3-mega"))[name] == "/dev/aperture_devices"
+    tree.write(script, f"export {name}=/other")
+    assert variables(plan(platform="gke-a3-mega"))[name] == "/other"
 
 
 def test_a3_mega(lab, node, tree, plan):
@@ -222,6 +269,31 @@ def test_azure_nd(tree, plan, rate, size):
 
 
 @pytest.mark.parametrize(
+    ("gpu", "address", "named", "noted"),
+    [
+        ("10de:2330", "000a:00:00.0", True, False),
+        ("10de:2330", "0018:01:00.0", False, True),
+        ("10de:2941", "000a:00:00.0", False, False),
+    ],
+)
+def test_a_topology_file_is_named_only_on_the_machine_that_it_describes(tree, plan, gpu, address, named, noted):
+    tree.dmi(chassis_asset_tag="7783-7084-3265-9085-8269-3286-77").port("mlx5_ib0").gpu(f"pci0000:00/{address}", gpu)
+    tree.write(
+        "opt/microsoft/ndv5-topo.xml",
+        '<pci busid="ffff:ff:01.0" class="0x060400"><pci busid="000A:00:00.0" class="0x030200"/></pci>',
+    )
+    report = plan(platform="azure-nd")
+    assert ("NCCL_TOPO_FILE" in variables(report)) == named
+    assert ("network.platform_file_missing" in finding_ids(report)) == noted
+
+
+def test_ucx_held_to_tcp_on_purpose_is_only_a_note(tree, plan):
+    tree.port("mlx5_0")
+    report = plan("--strict", platform="infiniband", env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"})
+    assert finding_ids(report, "note") == ["network.user_ucx_over_tcp"]
+
+
+@pytest.mark.parametrize(
     ("gpu", "own", "other"),
     [
         ("10de:2330", "NCCL_CUMEM_ENABLE", "NCCL_IB_QPS_PER_CONNECTION"),
@@ -243,7 +315,7 @@ def test_slingshot(box, lab, node, tree, plan):
     tree.pci("pci0000:00/0000:01:00.0", "17db:0501")
     plan(platform="slingshot", alarms=["platform_incomplete"])
     env = plugin_on_the_path(box, b"AWS Libfabric")
-    found = variables(plan(platform="slingshot", env=env))
+    found = variables(plan("--require-rdma", platform="slingshot", env=env))
     assert (found["NCCL_NET"], found["NCCL_SOCKET_IFNAME"], found["NCCL_NET_GDR_LEVEL"]) == (
         "AWS Libfabric",
         "=hsn0,hsn1",
@@ -261,7 +333,7 @@ def test_an_ordinary_cloud_machine_is_no_platform_even_with_the_vendors_files(tr
 
 def test_recognition_can_be_overruled(tree, plan):
     a3_ultra(tree)
-    assert variables(plan("--platform=none", platform=""))["NCCL_NET"] == "IB"
+    assert transport(plan("--platform=none", platform="")) == "IB"
     assert variables(plan("--platform=OCI", platform="oci"))["NCCL_IB_TC"] == "41"
 
 

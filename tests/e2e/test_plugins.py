@@ -234,3 +234,61 @@ def test_a_job_that_can_shrink_starts_without_an_excluded_host(box, nodes, unfit
     assert finding_ids(box.read_json("report.json"), "warning" if status == 0 else "error") == ["mine.host_excluded"]
     if status == 0:
         assert [box.worker_env(rank)["WORLD_SIZE"] for rank in (0, 1)] == ["2", "2"]
+
+
+ATTEMPTS = ["--nodes=2", "--max-restarts=2", "--no-python", "sh", "-c"]
+# Both ranks print before either fails.
+PRINT_MINE = """
+    attempt=$TORCHELASTIC_RESTART_COUNT; echo $attempt=$MINE; touch $attempt.$RANK
+    until [ -e $attempt.0 -a -e $attempt.1 ]; do sleep .01; done; exit 1
+"""
+
+
+@pytest.mark.parametrize("hook", ["prepare", "inspect", "decide", "configure", "diagnose"])
+def test_a_plugin_that_breaks_once_is_whole_again_in_the_next_attempt(box, hook):
+    body = f"""
+        if hook == "{hook}" and request["node"]["host"].endswith("#0") and not os.path.exists("broke"):
+            open("broke", "w")
+            sys.exit(1)
+        print(hook, file=open("calls" + request["node"]["host"][-1], "a"))
+        if hook == "configure":
+            {sets("MINE", "1")}
+    """
+    configure(box, plugin(box, ["prepare", "inspect", "decide", "configure", "diagnose"], body))
+    job = box.run(*ATTEMPTS, PRINT_MINE, status=1)
+    first = ["0=1", "0=1"] if hook in ("decide", "diagnose") else ["0=", "0=1"]
+    assert sorted(job.out.split()) == [*first, "1=1", "1=1", "2=1", "2=1"]
+    assert "[mine.plugin_failed]" in job.err
+    assert ("[mine.plugin_skipped]" in job.err) == (hook in ("prepare", "inspect", "decide"))
+    assert [(box.directory / f"calls{node}").read_text().count("prepare") for node in (0, 1)] == [1, 1]
+
+
+def test_checks_that_run_again_start_from_fresh_facts(box):
+    body = """
+        full = os.path.exists("full")
+        if hook == "inspect":
+            reply["facts"] = [full, request["job"]["restart"]]
+            reply["findings"] = [{"id": "full", "severity": "error", "message": "no room"}] * full
+    """
+    configure(box, plugin(box, ["inspect"], body))
+    job = box.run(*ATTEMPTS, "echo $TORCHELASTIC_RESTART_COUNT; touch full; echo CUDA error >&2; exit 1", status=75)
+    assert "no room [mine.full]" in job.err
+    assert set(job.out.split()) == {"0"}
+
+
+@pytest.mark.parametrize("field", ["plan", "details", "state"])
+def test_a_reply_may_nest_as_deep_as_the_limit_says(box, field):
+    configure(box, plugin(box, ["decide", "configure"], f"reply['{field}'] = json.loads('[' * 99 + ']' * 99)"))
+    assert "mine" not in box.run("--nodes=2", "--report=r", *TRUE).err
+
+
+@pytest.mark.parametrize("hook", ["diagnose", "cleanup"])
+def test_thousands_of_last_findings_are_condensed(box, hook):
+    configure(box, plugin(box, [hook], "reply['findings'] = [{'id': 'x', 'message': str(n)} for n in range(5000)]"))
+    job = box.run("--no-python", "false", status=1)
+    assert (job.err.count("[mine.x]"), job.err.count("and 4984 more like it")) == (16, 1)
+
+
+def test_a_number_that_fits_no_integer_is_the_plugins_fault(box):
+    configure(box, plugin(box, ["decide"], "reply['round'] = {'groups': [{'nodes': [1e300]}]}"))
+    assert "is out of range" in box.run(*TRUE).err

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from harness import BINARY, children, is_alive, wait_until
+from harness import BINARY, STANDINS, children, is_alive, unsanitized, wait_until
+from machines import give_gpus
 
 # A child in the worker's group, and a daemon that has left its session and its parent. Both ignore SIGTERM.
 FAMILY = """
@@ -171,6 +172,16 @@ def test_nohup_is_respected(box):
         job.process.wait(0.5)
     box.write("go", "")
     job.ends_with(0)
+
+
+@unsanitized
+def test_a_child_leaves_the_allocator_alone_until_it_execs(box):
+    give_gpus(box, 2)
+    env = {"LD_PRELOAD": STANDINS / "allocator/liballocator.so.1"}
+    job = box.run("--nodes=2", "--strict", "--no-python", "true", env=env)
+    assert "preloaded" not in job.err
+    job = box.run("--no-python", box.write("no-interpreter", "#!/missing\n"), env=env, status=127)
+    assert "its interpreter, was not found" in job.err
 
 
 def test_a_worker_starts_clean(box):

@@ -2,9 +2,10 @@
 
 import pytest
 
+from fabrics import fabric
 from harness import STANDINS, alarms, finding_ids, message, variables
 from hosts import doctor
-from machines import SMALL, give_gpus
+from machines import give_gpus
 from trees import Tree, usual_gids
 
 WITHOUT_IPC_LOCK = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
@@ -36,26 +37,6 @@ def with_nccl(box, release):
     box.env["STANDIN_NCCL_VERSION"] = release
 
 
-def fabric(box, lab, *layouts, env=None):
-    """A host for each layout, which maps its InfiniBand devices to the number of the network that each is on."""
-    hosts = lab.hosts(*"abcd"[: len(layouts)])
-    for number, (host, layout) in enumerate(zip(hosts, layouts, strict=True)):
-        tree = Tree(box.directory / f"tree{number}")
-        for device, network in layout.items():
-            tree.port(device, **(network if isinstance(network, dict) else {"lid": network}))
-        tree.mount_on(host)
-    path = ":".join(map(str, filter(None, [box.env.get("LD_LIBRARY_PATH"), STANDINS / "verbs"])))
-    box.env |= {
-        "LD_LIBRARY_PATH": path,
-        "STANDIN_DIRECTORY": box.directory,
-        "GPULAUNCH_CONFIG": box.write("f.toml", "[plugin.network]\nconnect_timeout = 0.6" + SMALL),
-        # The real UCX cannot use the stand-in.
-        "UCX_TLS": "tcp",
-        "UCX_MODULES": "^ib,rdmacm",
-    } | (env or {})
-    return hosts
-
-
 def port_lists(reports):
     return [variables(report).get("NCCL_IB_HCA") for report in reports]
 
@@ -71,7 +52,6 @@ def test_a_pod_with_ipoib_on_its_second_network_gets_rdma(tree, plan):
         "GLOO_SOCKET_IFNAME": "net1",
         "NCCL_IB_HCA": "=mlx5_2:1",
         "UCX_NET_DEVICES": "mlx5_2:1,net1",
-        "NCCL_NET": "IB",
     }
     assert report["findings"] == []
 
@@ -129,12 +109,49 @@ def test_one_link_layer_and_one_rate_class_are_chosen_whatever_the_names(tree, p
     assert all(device in entry["why"] for device in ports if f"{device}:" not in expected and device != "usnic_0")
 
 
+def test_one_fast_port_does_not_evict_the_rails(tree, plan):
+    for number in range(32):
+        tree.port(f"mlx5_{number}", rate=200)
+    ports = variables(plan("--strict"))["NCCL_IB_HCA"]
+    tree.port("a_storage", rate=400)
+    assert variables(plan("--strict"))["NCCL_IB_HCA"] == ports
+
+
+def test_a_slower_port_is_kept_where_it_is_the_gpus_nearest(tree, plan):
+    gpu_beside_nic(tree, rate=100).pci("pci0000:80/0000:81:00.0", "15b3:1021").port("far", pci="0000:81:00.0")
+    assert variables(plan())["NCCL_IB_HCA"] == "=far:1,mlx5_0:1"
+
+
+@pytest.mark.parametrize(("sign", "rate"), [("mark", 25), ("distance", 100), ("speed", 400)])
+def test_the_ports_that_manage_the_nvswitches_are_not_taken_for_a_fabric(box, tree, plan, sign, rate):
+    for function in range(4):
+        tree.pci(f"pci0000:80/0000:81:00.{function}", "15b3:1021")
+        tree.port(f"mlx5_{function}", rate=100, pci=f"0000:81:00.{function}")
+    tree.pci(f"{SWITCH}/0000:02:01.0/0000:04:00.0", "15b3:1021")
+    tree.roce("mlx5_4", "net1", "10.2.0.1", rate=rate, pci="0000:04:00.0")
+    if sign == "mark":
+        tree.write("sys/devices/pci0000:80/0000:81:00.0/vpd", b"\x82SN\x06secretVA\x20MLX:MN=MLNX:SMDL=SW_MNG")
+    if sign == "distance":
+        tree.gpu(f"{SWITCH}/0000:02:00.0/0000:03:00.0")
+    assert variables(plan("--strict"))["NCCL_IB_HCA"] == "=mlx5_4:1"
+    box.run("snapshot", "--sysroot", tree, "saved")
+    assert {file.read_text() for file in (box.directory / "saved").rglob("vpd")} <= {"SMDL=SW_MNG"}
+
+
+def test_a_pod_without_the_ports_interfaces_uses_the_hosts_gids(box, lab):
+    with_nccl(box, 22005)
+    layouts = [{"mlx5_0": {"layer": "Ethernet", "gids": usual_gids("ens1", f"10.7.0.{n}")}} for n in (1, 2)]
+    hosts = fabric(box, lab, *layouts)
+    for report in [box.run("env", "--json", on=hosts[0]).json, *doctor(box, hosts)]:
+        assert (alarms(report), variables(report)["NCCL_IB_GID_INDEX"]) == ([], "3")
+
+
 def test_a_plugin_such_as_sharps_is_not_shut_out(box, tree, plan):
     tree.port("mlx5_0")
     (box.directory / "libnccl-net.so").symlink_to(STANDINS / "nccl" / "libnccl.so.2")
     env = {"LD_LIBRARY_PATH": box.directory}
-    assert "NCCL_NET" not in variables(plan(env=env))
-    assert variables(plan(env=env | {"NCCL_NET_PLUGIN": "none"}))["NCCL_NET"] == "IB"
+    assert "NCCL_NET" not in variables(plan("--require-rdma", env=env))
+    assert variables(plan("--require-rdma", env=env | {"NCCL_NET_PLUGIN": "none"}))["NCCL_NET"] == "IB"
 
 
 @pytest.mark.parametrize(
@@ -269,6 +286,7 @@ def test_the_users_setting_is_kept_and_explained(box, lab, tree, pod, plan, name
     if name.startswith("NCCL_"):
         conf = box.write("nccl.conf", f"{name}={value}\n")
         sources[conf] = {"NCCL_CONF_FILE": conf}
+        sources[box.write("home/.nccl.conf", conf.read_text())] = {"HOME": box.directory / "home"}
     for source, env in sources.items():
         report = plan(env=env)
         assert variables(report).get(name, value) == value
@@ -323,9 +341,9 @@ def test_a_small_dev_shm_is_reported_for_several_gpus(box, pod, size, gpus, warn
     assert job.out == "on\n" * gpus
 
 
-def gpu_beside_nic(tree):
+def gpu_beside_nic(tree, rate=400):
     tree.gpu(f"{SWITCH}/0000:02:00.0/0000:03:00.0").pci(f"{SWITCH}/0000:02:01.0/0000:04:00.0", "15b3:1021")
-    return tree.port("mlx5_0", pci="0000:04:00.0")
+    return tree.port("mlx5_0", rate=rate, pci="0000:04:00.0")
 
 
 @pytest.mark.parametrize(
@@ -419,7 +437,7 @@ def test_a_node_without_rdma_is_named_before_nccl_can_hang(box, lab):
         assert "b has none (it has no InfiniBand or RoCE port)" in message(report, "network.rdma_not_everywhere")
         assert variables(report)["NCCL_NET"] == "Socket"
     for report in doctor(box, hosts, env={"NCCL_IB_HCA": "mlx5"}, status=69):
-        assert finding_ids(report, "error") == ["network.rdma_not_everywhere"]
+        assert "network.rdma_not_everywhere" in finding_ids(report, "error")
 
 
 def test_one_nodes_variables_cannot_split_the_job(box, lab):

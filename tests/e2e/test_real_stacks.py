@@ -66,7 +66,7 @@ def test_an_extension_built_for_another_torch_is_named_with_a_symbol_that_is_rea
         (box.directory / "other" / path.name).symlink_to(path)
     script = box.write("w.py", f"import ctypes, torch; ctypes.CDLL('other/{package}/{load}'); import {package}")
     matching = box.run("--strict", "--report=report.json", script, env={"PYTHON_EXEC": python_of("torch-2.4")})
-    assert package in details(box.read_json("report.json"), "cuda_compat")["extensions"], matching.err
+    assert package in details(box.read_json("report.json"), "cuda_compat", "audit")["extensions"], matching.err
 
     # Its CUDA runtime too, so that the loader gets as far as the symbols.
     env = {"PYTHONPATH": box.directory / "other", "LD_LIBRARY_PATH": packages / "nvidia/cuda_runtime/lib"}

@@ -74,7 +74,7 @@ def test_a_spare_takes_the_rank_of_a_killed_node_at_once(box, lab):
 
 def test_spares_on_one_machine_stand_in_for_a_node_that_fails_its_first_check(box):
     give_gpus(box, 3)
-    env = {"STANDIN_BAD_GPU": 1, "STANDIN_NVML_ERROR": 15}
+    env = {"STANDIN_BAD_GPU": 1, "STANDIN_NVML_ERROR": 15, "STANDIN_CONTEXT_ERROR": 999}
     job = box.run("--nodes=2", "--spares=1", box.script("print(rank, os.environ['CUDA_VISIBLE_DEVICES'])"), env=env)
     assert sorted(job.out.splitlines()) == ["0 0", "1 2"]
 

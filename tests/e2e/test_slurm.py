@@ -1,12 +1,13 @@
 """Slurm: the environments that its tasks get, and then a real cluster."""
 
 import os
+import re
 import signal
 import socket
 
 import pytest
 
-from clusters import slurm_says, start_slurm
+from clusters import gpus_used, slurm_says, start_slurm, step_on_one_node
 from harness import BINARY, DUMP_ENV, ROOT, TRAIN, details, is_alive, wait_until
 from machines import give_gpus
 
@@ -16,13 +17,6 @@ FOR_SLURM_READERS = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTA
 
 def places(box, workers, names=PLACE):
     return [" ".join(box.worker_env(rank)[name] for name in names) for rank in range(workers)]
-
-
-def step_on_one_node(box, tasks, *arguments, env=lambda task: {}):
-    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "n7", "SLURM_NODEID": 0}
-    step |= {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_STEP_TASKS_PER_NODE": tasks}
-    own = [{"SLURM_PROCID": task, "SLURM_LOCALID": task} | env(task) for task in range(tasks)]
-    return [box.start(*arguments, env=step | variables) for variables in own]
 
 
 @pytest.mark.parametrize(
@@ -64,16 +58,17 @@ def test_more_nodes_than_the_allocation_has_is_an_error(box):
     assert "this Slurm allocation has 2" in box.run("--nodes=3", "--no-python", "true", env=env, status=2).err
 
 
+@pytest.fixture
+def login(box, lab, request):
+    box.env["PATH"] += f":{BINARY.parent}"
+    host = start_slurm(box, lab, getattr(request, "param", "n"))
+    yield host
+    slurm_says(box, host, "scancel", "--signal=KILL", "--full", "--user=root")
+    wait_until(lambda: not slurm_says(box, host, "squeue", "-h"), "Slurm to end its jobs", 60)
+
+
 @pytest.mark.slow
 class TestOnARealCluster:
-    @pytest.fixture
-    def login(self, box, lab):
-        box.env["PATH"] += f":{BINARY.parent}"
-        host = start_slurm(box, lab)
-        yield host
-        slurm_says(box, host, "scancel", "--signal=KILL", "--full", "--user=root")
-        wait_until(lambda: not slurm_says(box, host, "squeue", "-h"), "Slurm to end its jobs", 60)
-
     @staticmethod
     def srun(box, login, layout, *arguments):
         return box.start(*arguments, on=[*login, "srun", *layout.split()])
@@ -130,6 +125,8 @@ class TestOnARealCluster:
         saved_at = int(output().split("\nstep ")[1].split(":")[0])
         slurm_says(box, login, "scancel", *stop, number)
         job.process.wait(120)
+        # Slurm counts a cancelled job as over before its tasks are.
+        wait_until(lambda: "stopped at step " in output(), "the workers to stop", 40)
         assert int(output().split("stopped at step ")[1].split()[0]) > saved_at, output()
 
     def test_a_killed_starter_leaves_nothing(self, box, login):
@@ -140,3 +137,102 @@ class TestOnARealCluster:
         workers = [box.pid(f"rank{rank}") for rank in range(3)]
         os.kill(box.pid("s"), signal.SIGKILL)
         wait_until(lambda: not any(map(is_alive, workers)), "the workers to end", 60)
+
+
+@pytest.mark.slow
+class TestWithRealGres:
+    @pytest.fixture(autouse=True)
+    def cluster_with_gpus(self, box):
+        give_gpus(box, 8)
+        box.write("train.py", DUMP_ENV)
+        box.env |= {"GPULAUNCH_CHECK": "off", "GPULAUNCH_REPORT": "r.json"}
+
+    @staticmethod
+    def shell(box, login, line):
+        return box.spawn([*login, "sh", "-c", line])
+
+    @pytest.mark.parametrize(
+        ("line", "gpus"),
+        [
+            ("salloc -N2 --gpus=16 gpulaunch --nodes 2 train.py", [8, 8]),
+            ("sbatch --wait -N2 --gpus=h100:16 --wrap 'gpulaunch --nodes 2 train.py'", [8, 8]),
+            ("salloc -N2 --gpus=8 gpulaunch --nodes 2 train.py", [7, 1]),
+            ("salloc -N2 --gpus=16 srun -N1 -n1 --gpus=8 gpulaunch --nodes 2 train.py", [8, 8]),
+            (
+                'salloc -N2 --gpus=16 sh -c \'srun sh -c ">up; sleep 99" & until [ -e up ]; do sleep .1; done; '
+                "gpulaunch --nodes 2 train.py'",
+                [8, 8],
+            ),
+            ("salloc -N1 --gpus=3 gpulaunch --nodes 1 train.py", [3]),
+            ("salloc -N1 --gpus=3 gpulaunch --nodes 1:2 train.py", [3]),
+            ("salloc -N2 --gres=gpu:2 gpulaunch --nodes 2 train.py", [2, 2]),
+            ("salloc -N2 --gpus=16 --ntasks-per-gpu=1 gpulaunch --nodes 2 train.py", [8, 8]),
+            ("salloc -N2 -n11 --gpus-per-task=1 gpulaunch --nodes 2 train.py", [8, 3]),
+            ("salloc -N2 --gpus-per-node=2 --gpu-bind=single:1 gpulaunch --nodes 2 train.py", [2, 2]),
+            ("srun -N1 --ntasks-per-node=2 --gpus-per-node=8 --gpu-bind=per_task:4 gpulaunch train.py", [8]),
+            ("srun --ntasks-per-node=2 --gpus-per-task=4 gpulaunch train.py", [8]),
+            ("srun -N1 --ntasks-per-node=5 --gpus-per-node=8 gpulaunch train.py", [8]),
+            ("salloc -N1 --ntasks-per-node=4 --gpus-per-task=2 srun --gpu-bind=none gpulaunch train.py", [8]),
+            ("salloc -N1 --ntasks-per-node=8 --gpus-per-task=1 srun --gpu-bind=none gpulaunch train.py", [8]),
+            ("salloc -N1 -w n3 --gpus=3 : -N2 --gpus-per-node=2 srun --het-group=0,1 gpulaunch train.py", [2, 2, 3]),
+            (
+                "salloc -N1 -w n3 -n8 --gpus=8 : -N2 --ntasks-per-node=2 --gpus-per-node=2 "
+                "srun --het-group=0,1 gpulaunch train.py",
+                [2, 2, 8],
+            ),
+            ("salloc -N1 --gpus=3 : -N2 --gpus=9 gpulaunch --nodes 3 train.py", [3, 8, 1]),
+            ("sbatch --wait -N1 --gpus=3 : -N2 --gpus-per-node=2 --wrap 'gpulaunch --nodes 3 train.py'", [3, 2, 2]),
+        ],
+    )
+    def test_each_allocated_gpu_gets_one_worker(self, box, login, line, gpus):
+        self.shell(box, login, line).ends_with(0)
+        assert sorted(gpus_used(box)) == [
+            (f"n{n}", str(gpu)) for n, count in enumerate(gpus, 1) for gpu in range(count)
+        ]
+        assert box.read_json("r.json")["findings"] == []
+
+    @pytest.mark.parametrize(
+        ("allocation", "workers", "idle"),
+        [
+            ("-N3 --gpus=24", 16, "n3"),
+            ("-N3 -n24 --gpus-per-task=1", 16, "n3"),
+            ("-N3 --gpus=12", 11, "n3"),
+            ("-N1 : -N2 --gpus-per-node=2", 4, "n1"),
+        ],
+    )
+    def test_a_job_on_part_of_the_allocation_takes_the_best_nodes_and_names_the_rest(
+        self, box, login, allocation, workers, idle
+    ):
+        self.shell(box, login, f"salloc {allocation} gpulaunch --nodes 2 train.py").ends_with(0)
+        assert len(set(gpus_used(box))) == len(gpus_used(box)) == workers
+        (finding,) = box.read_json("r.json")["findings"]
+        assert (finding["id"], finding["severity"], finding["message"][-2:]) == ("launcher.nodes_idle", "note", idle)
+
+    def test_workers_keep_the_jobs_name_and_its_count_of_cpus(self, box, login):
+        self.shell(box, login, "salloc -N2 -J mine -c 8 gpulaunch --nodes 2 train.py").ends_with(0)
+        assert places(box, 2, ["SLURM_JOB_NAME", "SLURM_CPUS_PER_TASK"]) == ["mine 8"] * 2
+        assert not [name for name in box.worker_env(0) if name.startswith("GPULAUNCH_INTERNAL")]
+
+    def test_a_signal_reaches_every_component(self, box, login):
+        box.script("signal.signal(signal.SIGUSR1, lambda *_: open(f'heard{rank}', 'w')); ready(); wait_for('go')")
+        job = self.shell(
+            box, login, "salloc -N1 -G1 : -N2 -G2 sh -c 'echo $$ >s.pid; exec gpulaunch --nodes 3 worker.py'"
+        )
+        for rank in range(3):
+            box.pid(f"rank{rank}")
+        os.kill(box.pid("s"), signal.SIGUSR1)
+        wait_until(lambda: all(box.exists(f"heard{rank}") for rank in range(3)), "the signal", 60)
+        box.write("go", "")
+        job.ends_with(0)
+
+    @pytest.mark.parametrize("login", ["gpu"], indirect=True)
+    def test_nodes_whose_names_are_no_host_names(self, box, login):
+        expected = [(node, gpu) for node in ("gpu1", "gpu2") for gpu in "01"]
+        self.shell(box, login, "srun -N2 --gpus-per-node=2 gpulaunch train.py").ends_with(0)
+        assert gpus_used(box) == expected
+        (box.directory / "env.0.json").unlink()
+        without_scontrol = f"srun -N2 --gpus-per-node=2 env PATH=/nowhere {BINARY}"
+        refusal = self.shell(box, login, f"{without_scontrol} train.py").ends_with(75).err
+        (cure,) = re.findall(r"Add (--rdzv-endpoint \S+:\d+)", refusal)
+        self.shell(box, login, f"{without_scontrol} {cure} train.py").ends_with(0)
+        assert gpus_used(box) == expected

@@ -18,7 +18,7 @@ RECORDER = """
     seen = {"env": dict(os.environ), "argv": sys.argv, "name": __name__, "own_session": os.getsid(0) == os.getpid()}
     json.dump(seen, open(f"seen.{rank}.json", "w"))
 """
-ADDED = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES"}
+ADDED = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
 UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 STATIC = "--master-addr 127.0.0.1 --master-port {port}"
 C10D = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"

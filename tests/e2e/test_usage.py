@@ -146,3 +146,15 @@ def test_the_manual_has_every_finding():
 def test_the_shipped_configurations_work(box, name):
     report = box.run("doctor", "--json", "--config", ROOT / "configs" / name).json
     assert ("TRITON_CACHE_DIR" in variables(report)) == (name == "site.toml")
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(target), (page.name, file, anchor)

@@ -4,14 +4,15 @@
 #include <functional>
 #include <map>
 
+#include <unordered_map>
 #include "launcher/base/status.hpp"
 #include "launcher/placement/host_list.hpp"
-#include "launcher/rendezvous/job.hpp"
-#include "launcher/rendezvous/membership.hpp"
-#include "launcher/rendezvous/wire.hpp"
+#include "launcher/protocol/membership.hpp"
+#include "launcher/protocol/wire.hpp"
+#include "launcher/server/job.hpp"
 #include "launcher/store/store.hpp"
-#include "plugins/libraries/elf.hpp"
-#include "plugins/libraries/fatbin.hpp"
+#include "plugins/libs/elf.hpp"
+#include "plugins/libs/fatbin.hpp"
 
 namespace gpulaunch::fuzz {
 
@@ -28,7 +29,31 @@ std::optional<Message> decoded(Message (*read)(std::string_view), std::string_vi
   }
 }
 
-// Each line is a sender's digit and a frame's body, for a real job and a real member.
+struct DecodedLine {
+  std::optional<message::ToServer> to_server;
+  std::optional<message::ToAgent> to_agent;
+};
+
+// A mutation leaves most lines of an input as they were, and decoding them again would be nearly all of the time.
+inline const DecodedLine& decode_line(const std::string& line) {
+  static std::unordered_map<std::string, DecodedLine> known;
+  if (known.size() > 20000) known.clear();
+  const auto [entry, is_new] = known.try_emplace(line);
+  const auto body = std::string_view(line).substr(1);
+  // Bad syntax is the JSON library's to refuse, and its exception is slow.
+  if (!is_new || !Json::accept(body.substr(0, body.find('\0')))) return entry->second;
+  if (line.front() == 'h') {
+    decoded(wire::read_hello, body);
+  } else if (line.front() == 's') {
+    entry->second.to_agent = decoded(wire::read_to_agent, body);
+  } else {
+    entry->second.to_server = decoded(wire::read_to_server, body);
+  }
+  return entry->second;
+}
+
+// Each line is a sender and a frame's body, for a real job and a real member. The sender is a node's digit, s for the
+// server, or h for a handshake.
 inline void rendezvous(std::string_view bytes) {
   Instant now;
   Job job({.run_id = "j",
@@ -43,15 +68,15 @@ inline void rendezvous(std::string_view bytes) {
   Membership member("h", 9, now);
   member.connect({}, true, now);
   for (const auto& line : split(bytes, '\n')) {
-    const MemberId from = line.empty() ? 1 : 1 + line.front() % 4U;
-    const auto body = line.substr(line.empty() ? 0 : 1);
     job.tick(now += 250ms);
-    if (body.empty()) job.disconnect(from, from % 2 == 0 ? Parting::closed : Parting::broken, now);
-    if (const auto incoming = decoded(wire::read_to_server, body)) job.receive(from, *incoming, now);
-    if (const auto incoming = decoded(wire::read_to_agent, body)) member.receive(*incoming, now);
-    decoded(wire::read_hello, body);
-    promise(job.view().nodes.size() <= 4);
+    if (line.empty()) continue;
+    const MemberId from = 1 + line.front() % 4U;
+    if (line.size() == 1) job.disconnect(from, from % 2 == 0 ? Disconnect::closed : Disconnect::broken, now);
+    const auto& [to_server, to_agent] = decode_line(line);
+    if (to_server) job.receive(from, *to_server, now);
+    if (to_agent) member.receive(*to_agent, now);
   }
+  promise(job.view().nodes.size() <= 4);
 }
 
 inline void store(std::string_view bytes) {

@@ -8,8 +8,8 @@
 #include <memory>
 #include <random>
 
-#include "launcher/rendezvous/job.hpp"
-#include "launcher/rendezvous/membership.hpp"
+#include "launcher/protocol/membership.hpp"
+#include "launcher/server/job.hpp"
 
 namespace {
 
@@ -27,7 +27,7 @@ enum class Bug { none, keeper_ignores_lease, reset_taken_for_close };
 template <class Message>
 struct Flow {
   std::deque<std::pair<Instant, Message>> queue;
-  std::optional<Parting> end;
+  std::optional<Disconnect> end;
 
   std::optional<Message> next(Instant now) {
     if (queue.empty() || queue.front().first > now) return std::nullopt;
@@ -121,12 +121,12 @@ class World {
     ++faults_;
     auto& node = *std::next(nodes_.begin(), pick(static_cast<int>(nodes_.size())));
     const bool is_awake = !node.gone && !node.status && now_ >= std::max(node.frozen_until, node.agent_frozen_until);
-    switch (pick(10)) {
+    switch (pick(11)) {
       case 0:
         if (node.workers) end_workers(*node.workers, FailureKind::killed, now_);
         break;
       case 1:
-        bury(node, chance(0.2) ? Parting::broken : Parting::closed);
+        bury(node, chance(0.2) ? Disconnect::broken : Disconnect::closed);
         if (chance(0.8)) add_node();
         break;
       case 2:
@@ -153,19 +153,22 @@ class World {
       case 8:
         if (is_awake && chance(0.4)) act(node, node.membership.signal(SIGTERM, false, now_));
         break;
+      case 9:
+        if (is_awake && chance(0.3)) act(node, node.membership.quit({70, "out of memory"}, now_));
+        break;
       default:
         if (standalone_) server_frozen_until_ = in_a_while();
     }
   }
 
   void reset_from_outside(SimulatedNode& node) {
-    node.connection->up = {{}, Parting::broken};
-    node.connection->down = {{}, Parting::broken};
+    node.connection->up = {{}, Disconnect::broken};
+    node.connection->down = {{}, Disconnect::broken};
     serve();
     if (chance(0.5)) node.cut_until = in_a_while();
   }
 
-  void bury(SimulatedNode& node, Parting how) {
+  void bury(SimulatedNode& node, Disconnect how) {
     if (node.connection) std::exchange(node.connection, nullptr)->up.end = how;
     node.workers.reset();
     node.gone = true;
@@ -176,16 +179,15 @@ class World {
     job_.reset();
     server_back_at_ = back_at;
     for (auto& node : nodes_) {
-      for (const auto& connection : std::exchange(node.at_server, {})) connection->down.end = Parting::closed;
+      for (const auto& connection : std::exchange(node.at_server, {})) connection->down.end = Disconnect::closed;
     }
   }
 
   // The server's side
 
   [[nodiscard]] bool server_is_awake() const {
-    const auto& host = nodes_.front();
-    return now_ >= server_frozen_until_ &&
-           (standalone_ || now_ >= std::max(host.frozen_until, host.agent_frozen_until));
+    // It has its own process, so a frozen agent does not stop it.
+    return now_ >= server_frozen_until_ && (standalone_ || now_ >= nodes_.front().frozen_until);
   }
   [[nodiscard]] bool reaches_server(const SimulatedNode& node) const {
     return hosts_server(node) || (now_ >= node.cut_until && (standalone_ || now_ >= nodes_.front().cut_until));
@@ -209,15 +211,15 @@ class World {
     if (is_outdated()) return false;
     while (auto incoming = connection.up.next(now_)) {
       const auto* join = std::get_if<message::Join>(&*incoming);
-      if (join != nullptr && (!job_ || (standalone_ && !join->standing && job_->is_over() && !has_ended_)))
+      if (join != nullptr && (!job_ || (standalone_ && !join->rejoin && job_->is_over() && !has_ended_)))
         job_.emplace(terms_, random_() + 1, now_);
       connection.is_known = true;
       if (job_) perform(job_->receive(node.id, std::move(*incoming), now_));
     }
     if (!connection.up.end || !connection.up.queue.empty()) return true;
     if (job_ && connection.is_known)
-      perform(
-          job_->disconnect(node.id, bug_ == Bug::reset_taken_for_close ? Parting::closed : *connection.up.end, now_));
+      perform(job_->disconnect(node.id, bug_ == Bug::reset_taken_for_close ? Disconnect::closed : *connection.up.end,
+                               now_));
     return false;
   }
 
@@ -251,7 +253,7 @@ class World {
     }
     if (now_ >= node.membership.next_tick()) act(node, node.membership.tick(now_));
     if (node.status) {
-      if (!node.workers) bury(node, Parting::closed);
+      if (!node.workers) bury(node, Disconnect::closed);
     } else if (reaches_server(node)) {
       node.connection ? listen(node) : dial(node);
     }
@@ -293,44 +295,46 @@ class World {
           soon(), std::exchange(node.verdict, {}).value_or(std::pair(now_, message::Verdict())).second);
     if (const auto end = connection->down.end; end && connection->down.queue.empty())
       act(node, node.membership.disconnect(
-                    *end == Parting::closed ? Membership::Loss::closed : Membership::Loss::broken, now_));
+                    *end == Disconnect::closed ? Membership::Loss::closed : Membership::Loss::broken, now_));
   }
 
-  void act(SimulatedNode& node, const Duties& duties) {
-    for (const auto& next : duties) std::visit([&](const auto& content) { carry_out(node, content); }, next);
+  void act(SimulatedNode& node, const NodeActions& actions) {
+    for (const auto& next : actions) std::visit([&](const auto& content) { carry_out(node, content); }, next);
   }
 
-  static void carry_out(SimulatedNode& /*node*/, const duty::Say& /*order*/) {}
-  static void carry_out(SimulatedNode& node, const duty::TellKeeper& order) { node.keeper.renew(order.lease_end); }
-  void carry_out(SimulatedNode& node, const duty::Send& order) {
+  static void carry_out(SimulatedNode& /*node*/, const node_action::Say& /*order*/) {}
+  static void carry_out(SimulatedNode& node, const node_action::TellKeeper& order) {
+    node.keeper.renew(order.lease_end);
+  }
+  void carry_out(SimulatedNode& node, const node_action::Send& order) {
     if (node.connection && !node.connection->up.end) node.connection->up.queue.emplace_back(soon(), order.message);
   }
-  void carry_out(SimulatedNode& node, const duty::Redial& /*order*/) const {
+  void carry_out(SimulatedNode& node, const node_action::Redial& /*order*/) const {
     node.verdict.reset();
     if (!node.connection) return;
     // A reset is sent once, so an outage loses it.
-    node.connection->up = {{}, reaches_server(node) ? std::optional(Parting::broken) : node.connection->up.end};
+    node.connection->up = {{}, reaches_server(node) ? std::optional(Disconnect::broken) : node.connection->up.end};
     node.connection.reset();
   }
-  static void carry_out(SimulatedNode& node, const duty::FreezeWorkers& order) {
+  static void carry_out(SimulatedNode& node, const node_action::FreezeWorkers& order) {
     if (node.workers) node.workers->frozen = order.frozen;
   }
-  void carry_out(SimulatedNode& node, const duty::StartWorkers& order) {
+  void carry_out(SimulatedNode& node, const node_action::StartWorkers& order) {
     require(!node.workers, "a node started workers beside its old ones");
     node.workers = {order.place, order.attempt};
   }
-  void carry_out(SimulatedNode& node, const duty::StopWorkers& order) {
+  void carry_out(SimulatedNode& node, const node_action::StopWorkers& order) {
     if (!node.workers) return;
     // As the agent's own stop does.
     node.workers->frozen = false;
     end_workers(*node.workers, std::nullopt, now_ + step * (order.kill ? 0 : pick(40)));
   }
-  void carry_out(SimulatedNode& node, const duty::Finish& order) {
+  void carry_out(SimulatedNode& node, const node_action::Finish& order) {
     require(order.ending.status != 0 || finished_its_work(), "a node reported success before the work was done");
     node.status = order.ending.status;
     // With its server, the job is over.
-    if (hosts_server(node) && !order.from_server) kill_server(never);
-    carry_out(node, duty::StopWorkers{SIGTERM});
+    if (hosts_server(node) && !order.from_server && !order.ending.left_out) kill_server(never);
+    carry_out(node, node_action::StopWorkers{SIGTERM});
   }
 
   static void end_workers(SimulatedWorkers& workers, std::optional<FailureKind> failure, Instant when) {

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "kernels/pattern.hpp"
-#include "tests/standins/script.hpp"
+#include "tests/standins/gpu_state.hpp"
 
 #ifndef INIT_RESULT
 #define INIT_RESULT own_number("STANDIN_INIT_ERROR", visible().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS)
@@ -45,7 +45,9 @@ int own_number(const char* name, int otherwise) {
   std::istringstream list(std::getenv("CUDA_VISIBLE_DEVICES") != nullptr ? setting("CUDA_VISIBLE_DEVICES")
                                                                          : "0,1,2,3,4,5,6,7");
   std::vector<int> devices;
-  for (int device = 0; list >> device && device >= 0 && device < gpus; list.ignore()) devices.push_back(device);
+  for (int device = 0; list >> device && device >= 0 && device < gpus; list.ignore()) {
+    if (!is_denied(device)) devices.push_back(device);
+  }
   return devices;
 }
 
@@ -119,6 +121,8 @@ CUresult copy(void* to, const void* from, std::size_t bytes) {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, performance-no-int-to-ptr)
 CUresult cuInit(unsigned /*flags*/) {
   if (number("STANDIN_INIT_HANGS", 0) != 0) hang();
+  // Without persistence mode, the driver takes seconds to start each GPU (NVIDIA, "Driver Persistence").
+  ::sleep(number("STANDIN_INIT_SECONDS", 0));
   if (number("STANDIN_INIT_CRASHES", 0) != 0) std::abort();
   if (fabric_is_up()) return CUDA_SUCCESS;
   return static_cast<CUresult>(INIT_RESULT);
@@ -128,8 +132,11 @@ CUresult cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(vi
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, visible().at(ordinal)); }
 CUresult cuDeviceGetName(char* name, int /*size*/, CUdevice /*device*/) { return copy(name, "Stand-in GPU", 13); }
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) { return answer(bytes, std::size_t{1} << 34U); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
-  const int architecture = number("STANDIN_ARCHITECTURE", 90);
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  // An integrated GPU's memory is the host's own (cuda.h, cuMemGetInfo).
+  if (which == CU_DEVICE_ATTRIBUTE_INTEGRATED) return answer(value, number("STANDIN_INTEGRATED", 0));
+  // A workstation may have an old card for its display beside the one that computes (pytorch/pytorch issue 5373).
+  const int architecture = device == number("STANDIN_OLD_GPU", -1) ? 61 : number("STANDIN_ARCHITECTURE", 90);
   return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? architecture / 10 : architecture % 10);
 }
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
@@ -142,6 +149,7 @@ CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice device) {
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* /*context*/, CUdevice device) {
   current_device() = device;
+  wake(device);
   return static_cast<CUresult>(device == number("STANDIN_BAD_GPU", -1) ? number("STANDIN_CONTEXT_ERROR", 0) : 0);
 }
 CUresult cuCtxSetCurrent(CUcontext /*context*/) { return CUDA_SUCCESS; }
@@ -178,7 +186,9 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, 
 CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
   return answer(memory, std::calloc(bytes, 1));
 }
-CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) { return answer(free, *total = 1U << 20U); }
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  return answer(free, *total = static_cast<std::size_t>(number("STANDIN_FREE_MEGABYTES", 1)) << 20U);
+}
 CUresult cuEventCreate(CUevent* /*event*/, unsigned /*flags*/) { return CUDA_SUCCESS; }
 CUresult cuEventRecord(CUevent /*event*/, CUstream /*stream*/) { return CUDA_SUCCESS; }
 // Not the processor's time, which says who else was running.

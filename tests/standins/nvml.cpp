@@ -6,7 +6,7 @@
 #include <fstream>
 #include <string_view>
 
-#include "tests/standins/script.hpp"
+#include "tests/standins/gpu_state.hpp"
 
 struct nvmlDevice_st {
   int position;
@@ -32,6 +32,7 @@ nvmlReturn_t answer(nvmlDevice_t device, Type* out, Value value) {
 
 nvmlReturn_t nvmlInit_v2() { return NVML_SUCCESS; }
 
+// It also counts the GPUs that the caller may not open (nvml.h).
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
   *count = number("STANDIN_GPUS", 1) + number("STANDIN_UNLISTED_GPUS", 0);
   return NVML_SUCCESS;
@@ -51,14 +52,30 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* /*device*/) {
+  if (is_denied(static_cast<int>(index))) return NVML_ERROR_NO_PERMISSION;
   return static_cast<int>(index) < number("STANDIN_GPUS", 1) ? NVML_SUCCESS : NVML_ERROR_GPU_IS_LOST;
 }
 
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t /*device*/, nvmlGpuFabricInfoV_t* info) {
   static int asked = 0;
   if (++asked == number("STANDIN_FABRIC_UP_AT_QUERY", 0)) std::ofstream(fabric_mark()).flush();
-  info->state = fabric_is_up() ? NVML_GPU_FABRIC_STATE_COMPLETED : number("STANDIN_FABRIC_STATE", 0);
+  // The hosts of one NVLink rack share a cluster UUID and a clique. Elsewhere the UUID is zero (NCCL, src/mnnvl.cc).
+  const int rack = number("STANDIN_RACK", 0);
+  info->clusterUuid[NVML_GPU_FABRIC_UUID_LEN - 1] = rack;
+  info->cliqueId = number("STANDIN_CLIQUE", 0);
+  info->state = fabric_is_up() || rack != 0 ? NVML_GPU_FABRIC_STATE_COMPLETED : number("STANDIN_FABRIC_STATE", 0);
+  // In each of its first four fields, 1 is true and 2 is false (nvml.h), so a healthy mask is not zero.
+  info->healthMask = number("STANDIN_FABRIC_HEALTH", rack != 0 ? 0xaa : 0);
   return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t device, nvmlEnableState_t* mode) {
+  return answer(device, mode, number("STANDIN_PERSISTENCE", 1));
+}
+
+// Only where the GPU's memory is a NUMA node. Pages then stay in use after their process has ended (nvml.h).
+nvmlReturn_t nvmlDeviceGetNumaNodeId(nvmlDevice_t device, unsigned* node) {
+  return number("STANDIN_MEMORY_IS_NUMA", 0) != 0 ? answer(device, node, 2) : NVML_ERROR_NOT_SUPPORTED;
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t /*device*/, unsigned* /*mode*/, unsigned* /*pending*/) {
@@ -88,17 +105,32 @@ nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorTyp
 }
 
 extern "C" nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t device, unsigned long long* reasons) {
-  return answer(device, reasons, reading(device, "STANDIN_CLOCK_REASONS", nvmlClocksEventReasonGpuIdle));
+  // The hardware slowdown can also show for a moment, while the clock or the power state changes (nvml.h).
+  static unsigned asked = 0;
+  if (const auto period = reading(device, "STANDIN_CLOCK_CHANGES_EVERY", 0); period != 0 && asked++ % period == 0)
+    return answer(device, reasons, nvmlClocksThrottleReasonHwSlowdown);
+  if (is_asleep(device->position))
+    return answer(device, reasons, nvmlClocksEventReasonGpuIdle | reading(device, "STANDIN_IDLE_CLOCK_REASONS", 0));
+  return answer(device, reasons, reading(device, "STANDIN_CLOCK_REASONS", 0));
 }
 
 nvmlReturn_t nvmlDeviceGetCurrPcieLinkWidth(nvmlDevice_t device, unsigned* width) {
-  return answer(device, width, reading(device, "STANDIN_PCIE_WIDTH", 16));
+  // The link may narrow while the GPU is not in use (nvidia-smi --help-query-gpu).
+  return answer(device, width, is_asleep(device->position) ? 2 : reading(device, "STANDIN_PCIE_WIDTH", 16));
 }
 
 nvmlReturn_t nvmlDeviceGetMaxPcieLinkWidth(nvmlDevice_t device, unsigned* width) { return answer(device, width, 16); }
 
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, nvmlEnableState_t* state) {
   return answer(device, state, link < reading(device, "STANDIN_NVLINKS", 12));
+}
+
+// A PCIe card's links lead over a bridge to another card. With no bridge, it still has them, all down
+// (NVIDIA/NVSentinel pull request 1481).
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned /*link*/,
+                                                 nvmlIntNvLinkDeviceType_t* type) {
+  return answer(device, type,
+                number("STANDIN_PCIE_CARDS", 0) != 0 ? NVML_NVLINK_DEVICE_TYPE_GPU : NVML_NVLINK_DEVICE_TYPE_SWITCH);
 }
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count,

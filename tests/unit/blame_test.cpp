@@ -64,6 +64,41 @@ std::vector<int> in_order(std::vector<int> hosts) {
   return hosts;
 }
 
+// A letter for each host's rack. Links inside one are 10 times faster.
+struct Racks {
+  std::string layout;
+  int slow_nvlink = -1;
+  int slow_network = -1;
+
+  [[nodiscard]] InquiryTerms terms(bool all_pairs) const {
+    return {static_cast<int>(layout.size()), all_pairs, 0.3,
+            collect(layout, [](char rack) { return std::string(1, rack); })};
+  }
+
+  [[nodiscard]] double rate(int a, int b) const {
+    if (layout[a] == layout[b]) return a == slow_nvlink || b == slow_nvlink ? 4e10 : 1e12;
+    return a == slow_network || b == slow_network ? 1e10 : 1e11;
+  }
+
+  [[nodiscard]] bool stands_out() const {
+    const int hosts = static_cast<int>(layout.size());
+    std::vector<double> rates(hosts);
+    for (int host = 0; host < hosts; ++host)
+      rates[host] = std::min(rate(host, (host + 1) % hosts), rate(host, (host + hosts - 1) % hosts));
+    return ring_has_straggler(terms(false), rates);
+  }
+
+  [[nodiscard]] InquiryStep verdict(bool all_pairs) const {
+    std::vector<std::vector<PairTest>> rounds;
+    while (true) {
+      auto step = inquire(terms(all_pairs), rounds);
+      if (step.next.empty()) return step;
+      rounds.push_back(collect(
+          step.next, [&](Pair pair) { return PairTest{pair, PairOutcome::works, rate(pair.first, pair.second)}; }));
+    }
+  }
+};
+
 }  // namespace
 
 TEST_CASE("pair rounds cover every link of the ring") {
@@ -124,4 +159,44 @@ TEST_CASE("a broken link is named as a link, by the full check wherever it is") 
   }
   CHECK(simulate({.hosts = 8, .broken_links = {{0, 7}, {0, 1}}}, random).verdict.dead.links == Pairs{{0, 1}, {0, 7}});
   CHECK(simulate({.hosts = 1024, .all_pairs = true}, random).rounds == 18);
+}
+
+TEST_CASE("healthy racks raise no suspicion, and no inquiry blames their hosts or links") {
+  for (const std::string layout : {"aaabbb", "aaaaab", "abbbbbbb", "aabbc", "abab", "abcd", "aaaa", "aaaaaaaaabcccc"}) {
+    CAPTURE(layout);
+    CHECK_FALSE(Racks{layout}.stands_out());
+    for (const bool all_pairs : {false, true}) {
+      const auto verdict = Racks{layout}.verdict(all_pairs);
+      for (const auto& blame : {verdict.slow, verdict.slow_in_domain})
+        CHECK((blame.hosts.empty() && blame.links.empty()));
+    }
+  }
+}
+
+TEST_CASE("a host whose NVLink is slow is named wherever it is in its rack") {
+  for (const std::string layout : {"aaabbb", "aaaaab", "aaaabbbbcccc", "aaaaaaaaaaaaaaaaaabbbbbbbbbbbbbbbbbb"}) {
+    for (int host = 0; layout[host] == 'a'; ++host) {
+      CAPTURE(layout);
+      CAPTURE(host);
+      const Racks racks{.layout = layout, .slow_nvlink = host};
+      CHECK(racks.stands_out());
+      CHECK(racks.verdict(false).slow_in_domain.hosts == std::vector{host});
+      CHECK(racks.verdict(false).slow.hosts.empty());
+    }
+  }
+}
+
+TEST_CASE("a host whose network is slow is named if the ring leaves its rack there, and by the full check anywhere") {
+  for (const std::string layout : {"aaabbb", "aabbc", "aaaabbbbc", "aaaabbbbcccc"}) {
+    const int hosts = static_cast<int>(layout.size());
+    for (int host = 0; host < hosts; ++host) {
+      CAPTURE(layout);
+      CAPTURE(host);
+      const Racks racks{.layout = layout, .slow_network = host};
+      const bool at_edge = layout[(host + 1) % hosts] != layout[(host + hosts - 1) % hosts];
+      CHECK(racks.stands_out() == at_edge);
+      CHECK(racks.verdict(!at_edge).slow.hosts == std::vector{host});
+      CHECK(racks.verdict(!at_edge).slow_in_domain.hosts.empty());
+    }
+  }
 }

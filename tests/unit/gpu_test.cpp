@@ -4,15 +4,15 @@
 
 #include "kernels/fatbin.hpp"
 #include "kernels/pattern.hpp"
-#include "launcher/agent/numa.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/pci.hpp"
+#include "launcher/node/numa.hpp"
 #include "plugins/cuda_compat/version.hpp"
 #include "plugins/health/transport.hpp"
-#include "plugins/libraries/elf.hpp"
-#include "plugins/libraries/fatbin.hpp"
-#include "plugins/libraries/loader.hpp"
+#include "plugins/libs/elf.hpp"
+#include "plugins/libs/fatbin.hpp"
+#include "plugins/libs/loader.hpp"
 
 using namespace gpulaunch;
 
@@ -26,8 +26,8 @@ TEST_CASE("the expected sum is the sum of the contributions, at any size") {
 }
 
 TEST_CASE("the transport comes from NCCL's connections, not from what it lists") {
-  health::NcclChoices choices;
-  health::read_nccl_log(
+  NcclChoices choices;
+  read_nccl_log(
       "h:1:2 [0] NCCL INFO NET/Socket : Using [0]eth0:10.0.0.1<0> [1]net1:fd00::1<0>\n"
       "h:1:2 [0] NCCL INFO Using network AWS Libfabric\n"
       "h:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read\n"
@@ -74,10 +74,10 @@ TEST_CASE("our own kernels' headers give the architectures that nvcc built") {
   const auto containers = libraries::read_containers(embedded::fatbin());
   REQUIRE(containers.size() == 1);
   CHECK(has(collect(libraries::usual_code(containers), &libraries::GpuCode::name), "sm_90"));
-  CHECK(libraries::judge_code(containers, 89, 12000) == libraries::Fit::runs);
-  CHECK(libraries::judge_code(containers, 200, 14000) == libraries::Fit::runs);
-  CHECK(libraries::judge_code(containers, 200, 11000) == libraries::Fit::ptx_too_new);
-  CHECK(libraries::judge_code(containers, 30, 14000) == libraries::Fit::no_code);
+  CHECK(libraries::judge_code(containers, 89, 12000) == libraries::SpareReady::runs);
+  CHECK(libraries::judge_code(containers, 200, 14000) == libraries::SpareReady::runs);
+  CHECK(libraries::judge_code(containers, 200, 11000) == libraries::SpareReady::ptx_too_new);
+  CHECK(libraries::judge_code(containers, 30, 14000) == libraries::SpareReady::no_code);
 }
 
 TEST_CASE("versions are in Python's order") {
@@ -93,15 +93,17 @@ TEST_CASE("versions are in Python's order") {
 }
 
 TEST_CASE("a GPU without a kernel driver is told from one that has another") {
-  const TemporaryDirectory root({}, "sysfs-");
+  const TemporaryPath directory({}, "sysfs-");
+  const auto root = directory.make();
   for (const std::string address : {"0000:01:00.0", "0000:02:00.0"}) {
-    const auto device = root.path() / "sys/bus/pci/devices" / address;
+    const auto device = root / "sys/bus/pci/devices" / address;
     fs::create_directories(device / (address == "0000:01:00.0" ? "driver" : "power"));
     replace_file(device / "vendor", "0x10de\n");
     replace_file(device / "class", "0x030200\n");
   }
   Inventory inventory;
-  read_pci_bus(Tree(root.path()), inventory);
+  read_pci_bus(Tree(root), inventory);
+  directory.remove();
   CHECK(inventory.nvidia.without_driver == Strings{"0000:02:00.0"});
 }
 
@@ -127,8 +129,8 @@ TEST_CASE("NUMA binding") {
 }
 
 TEST_CASE("NCCL's log names its ports, its bootstrap interface and libfabric's provider") {
-  health::NcclChoices choices;
-  health::read_nccl_log(
+  NcclChoices choices;
+  read_nccl_log(
       "h:1:1 [0] NCCL INFO Bootstrap : Using [0]eth0:10.0.0.1<0>\n"
       "h:1:1 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/RoCE [RO]; OOB eth0:10.0.0.1<0>\n"
       "h:1:1 [0] NCCL INFO NET/OFI Selected Provider is tcp;ofi_rxm (found 1 nics)\n",
@@ -137,7 +139,7 @@ TEST_CASE("NCCL's log names its ports, its bootstrap interface and libfabric's p
   CHECK(choices.rdma_ports == Strings{"mlx5_0:1", "mlx5_1:1"});
   CHECK(choices.provider == "tcp");
 
-  Request request;
+  DecideRequest request;
   request.checks.push_back({.plugin = "network", .details = {{"rdma", true}, {"provider", "efa"}}});
   choices.network = "Libfabric";
   CHECK(collect(health::confirm_transport(request, {{"h", choices}}), &Finding::id) ==

@@ -1,8 +1,8 @@
 #include <doctest/doctest.h>
 
 #include "launcher/base/status.hpp"
+#include "launcher/net/seal.hpp"
 #include "launcher/placement/host_list.hpp"
-#include "launcher/rendezvous/seal.hpp"
 
 using namespace gpulaunch;
 

@@ -1,11 +1,11 @@
-#include "launcher/rendezvous/job.hpp"
+#include "launcher/server/job.hpp"
 
 #include <doctest/doctest.h>
 
 #include <csignal>
 
 #include "launcher/base/text.hpp"
-#include "launcher/rendezvous/wire.hpp"
+#include "launcher/protocol/wire.hpp"
 
 using namespace gpulaunch;
 
@@ -38,7 +38,7 @@ class Scenario {
   void all_gone(int attempt = 0) {
     for (int id = 0; id < terms_.max_nodes; ++id) say(id, message::WorkersGone{attempt});
   }
-  void hang_up(MemberId id) { deliver(job_.disconnect(id, Parting::closed, now_)); }
+  void hang_up(MemberId id) { deliver(job_.disconnect(id, Disconnect::closed, now_)); }
   // Ticks only when the job asks for it, as the server does.
   void pass(Duration time) {
     const auto until = now_ + time;
@@ -262,6 +262,16 @@ TEST_CASE("a node that never confirms its stop cannot hold the job") {
   CHECK(job.last<message::End>(0).status == 137);
 }
 
+TEST_CASE("a node that quits is the job's cause, in its own words, and is waited for") {
+  Scenario job(nodes(2, 2));
+  job.run();
+  job.say(1, message::Quit{"out of descriptors"});
+  job.say(0, message::WorkersGone{0});
+  CHECK(job.got<message::End>(0).empty());
+  job.hang_up(1);
+  CHECK(job.last<message::End>(0).failure->detail == "out of descriptors");
+}
+
 TEST_CASE("a spare takes a lost node's rank, and the others keep theirs") {
   auto terms = nodes(3, 3);
   terms.spares = 1;
@@ -287,7 +297,7 @@ TEST_CASE("a node that leaves and comes back spends the budget, and growing does
   job.join(2);
   job.pass(1min);
   CHECK(job.got<message::Stop>(0).size() == 1);
-  job.say(2, message::Fit{});
+  job.say(2, message::SpareReady{});
   job.pass(1s);
   job.all_gone(1);
   job.approve();
@@ -299,9 +309,9 @@ TEST_CASE("a node that leaves and comes back spends the budget, and growing does
 
 TEST_CASE("of ranks with different stacks, the one that stands alone or is behind is the odd one out") {
   const auto odd_rank = [](const std::vector<message::RankTrace>& ranks) {
-    Vigil vigil(0, {});
-    vigil.add("a", {0, ranks});
-    return vigil.describe_hang(1, {}).rank;
+    HangDetector detector(0, {});
+    detector.add("a", {0, ranks});
+    return detector.describe_hang(1, {}).rank;
   };
   CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 5}, {2, "waits", 5}}) == 1);
   CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 4}}) == 1);

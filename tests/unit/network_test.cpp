@@ -1,8 +1,8 @@
 #include <doctest/doctest.h>
 
 #include "launcher/base/ranges.hpp"
+#include "plugins/libs/grammars.hpp"
 #include "plugins/network/choice.hpp"
-#include "plugins/network/grammars.hpp"
 #include "plugins/network/rails.hpp"
 
 using namespace gpulaunch;
@@ -26,7 +26,7 @@ Strings chosen_among(const std::vector<Wire>& wires) {
                             .running = true,
                             .speed_mbps = wire.advertised_gbps * 1000});
     }
-    facts.nccl_interfaces = network::nccl_interfaces(facts.nics, std::nullopt);
+    facts.nccl_interfaces = nccl_interfaces(facts.nics, std::nullopt);
   }
   const auto trials = collect(network::find_candidates(hosts), [&](const network::Candidate& candidate) {
     const double rate = find_by(wires, &Wire::name, candidate.label())->measured_gbps * 1e9;
@@ -41,7 +41,6 @@ Strings chosen_among(const std::vector<Wire>& wires) {
 }  // namespace
 
 TEST_CASE("NCCL's list grammar") {
-  using network::nccl_list_selects;
   CHECK(nccl_list_selects("net1", "net10"));
   CHECK_FALSE(nccl_list_selects("=net1", "net10"));
   CHECK(nccl_list_selects("=eth0,net1", "net1"));
@@ -67,22 +66,22 @@ TEST_CASE("beyond what one stream can measure, advertised speeds decide and nois
 TEST_CASE("NCCL's search for a GID") {
   const std::vector<Gid> table{{0, "fe80::1", 1},  {1, "fe80::1", 2},  {2, "10.0.0.1", 1},
                                {3, "10.0.0.1", 2}, {5, "10.9.0.1", 1}, {7, "fd02::1", 2}};
-  CHECK(network::nccl_gid_index(table, {}) == 3);
-  CHECK(network::nccl_gid_index(table, {.roce_version = 1}) == 2);
-  CHECK(network::nccl_gid_index(table, {.v6 = true}) == 7);
-  CHECK(network::nccl_gid_index(table, {.range = Subnet::parse("10.9.0.0/16")}) == 5);
-  CHECK(network::nccl_gid_index(table, {.range = Subnet::parse("10.8.0.0/16")}) == 0);
+  CHECK(nccl_gid_index(table, {}) == 3);
+  CHECK(nccl_gid_index(table, {.roce_version = 1}) == 2);
+  CHECK(nccl_gid_index(table, {.v6 = true}) == 7);
+  CHECK(nccl_gid_index(table, {.range = Subnet::parse("10.9.0.0/16")}) == 5);
+  CHECK(nccl_gid_index(table, {.range = Subnet::parse("10.8.0.0/16")}) == 0);
 }
 
 TEST_CASE("UCX's and libfabric's grammars") {
-  CHECK(network::ucx_list_selects("all", "mlx5_0:1"));
-  CHECK_FALSE(network::ucx_list_selects("mlx5_1:1", "mlx5_10:1"));
-  CHECK_FALSE(network::ucx_list_selects("^mlx5_0", "mlx5_0:1"));
-  CHECK(network::ucx_transports_allow_rdma("rc_x,sm"));
-  CHECK(network::ucx_transports_allow_rdma("^cma"));
-  CHECK_FALSE(network::ucx_transports_allow_rdma("tcp,cuda_copy"));
-  CHECK(network::libfabric_selects("^tcp", "efa"));
-  CHECK_FALSE(network::libfabric_selects("tcp,shm", "efa"));
+  CHECK(ucx_list_selects("all", "mlx5_0:1"));
+  CHECK_FALSE(ucx_list_selects("mlx5_1:1", "mlx5_10:1"));
+  CHECK_FALSE(ucx_list_selects("^mlx5_0", "mlx5_0:1"));
+  CHECK(ucx_transports_allow_rdma("rc_x,sm"));
+  CHECK(ucx_transports_allow_rdma("^cma"));
+  CHECK_FALSE(ucx_transports_allow_rdma("tcp,cuda_copy"));
+  CHECK(libfabric_selects("^tcp", "efa"));
+  CHECK_FALSE(libfabric_selects("tcp,shm", "efa"));
 }
 
 TEST_CASE("a thousand hosts with rails in any order lose exactly the rail that has a dead port") {

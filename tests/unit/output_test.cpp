@@ -2,10 +2,10 @@
 
 #include <csignal>
 
-#include "launcher/agent/post_mortem.hpp"
 #include "launcher/base/text.hpp"
-#include "launcher/plugin/finding.hpp"
+#include "launcher/model/finding.hpp"
 #include "launcher/process/lines.hpp"
+#include "launcher/workers/post_mortem.hpp"
 
 using namespace gpulaunch;
 

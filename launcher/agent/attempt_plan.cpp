@@ -1,0 +1,48 @@
+#include "launcher/agent/attempt_plan.hpp"
+
+#include "launcher/inventory/devices.hpp"
+
+namespace gpulaunch {
+
+WorkerContext worker_context(const Node& node, const AttemptSetting& setting) {
+  const auto& wiring = setting.wiring;
+  // A node on the server's machine may have dialled loopback. Its workers get the address that all the others have.
+  const bool has_public =
+      is_loopback_address(setting.dialled_address) && has_address(node.inventory().nics, wiring.server_address);
+  const auto& server = has_public ? wiring.server_address : setting.dialled_address;
+  const auto& rank_zero = wiring.rank_zero_host.empty() ? server : wiring.rank_zero_host;
+  return {.settings = node.settings().workers,
+          .inventory = node.inventory(),
+          .env = node.variables().env(),
+          .place = setting.place,
+          .workers = node.info().workers,
+          .gpus = static_cast<int>(node.size().share.own.size()),
+          .workers_on_machine = node.size().local_world_size * setting.nodes_on_machine,
+          .first_local_rank = node.size().first_local_rank,
+          .local_world_size = node.size().local_world_size,
+          .attempt = setting.attempt,
+          .store_is_served = wiring.store_is_served,
+          .master_addr = wiring.master_host.empty() ? server : wiring.master_host,
+          .master_port = wiring.master_port != 0 ? wiring.master_port : setting.server_port,
+          .jax_coordinator = wiring.jax_port != 0 ? host_and_port(rank_zero, wiring.jax_port) : "",
+          .loopback_only = is_loopback_address(rank_zero),
+          .answers_for_slurm = setting.answers_for_slurm};
+}
+
+AttemptPlan plan_attempt(const WorkerContext& context, const Node& node) {
+  AttemptPlan plan{.run_id = context.place.run_id,
+                   .attempt = context.attempt,
+                   .grace = from_seconds(context.settings.grace_seconds),
+                   .alone_on_console = context.workers_on_machine == 1,
+                   .world_size = context.place.world_size,
+                   .master_port = context.master_port};
+  for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
+    plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
+                          context.first_local_rank + local_rank});
+    auto& command = plan.commands.emplace_back(worker_command(context, local_rank));
+    if (!node.worker_cpus().empty()) command.cpus = node.worker_cpus()[local_rank];
+  }
+  return plan;
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,23 @@
+// From a formed job to what this node starts in one attempt.
+#pragma once
+
+#include "launcher/node/node.hpp"
+#include "launcher/workers/worker_command.hpp"
+#include "launcher/workers/workers.hpp"
+
+namespace gpulaunch {
+
+struct AttemptSetting {
+  message::Assigned place;
+  int attempt = 0;
+  Wiring wiring;
+  std::string dialled_address;  // of the server
+  int server_port = 0;
+  int nodes_on_machine = 1;
+  bool answers_for_slurm = false;
+};
+
+WorkerContext worker_context(const Node& node, const AttemptSetting& setting);
+AttemptPlan plan_attempt(const WorkerContext& context, const Node& node);
+
+}  // namespace gpulaunch

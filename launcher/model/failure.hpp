@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/base/json.hpp"
+
+namespace gpulaunch {
+
+// From the likeliest cause of a job's end to the likeliest victim of another failure.
+enum class FailureKind {
+  lost_node,
+  killed,  // from outside: out of memory, or a signal that we did not send
+  error,
+  hang,
+  unfinished_error,  // had printed a traceback, and was still running when the job was stopped
+  communication,
+};
+GPULAUNCH_JSON_ENUM(FailureKind, "lost_node", "killed", "error", "hang", "unfinished_error", "communication")
+
+struct Failure {
+  FailureKind kind = FailureKind::error;
+  std::string host;
+  int rank = -1;
+  int local_rank = -1;
+  int pid = 0;
+  int status = 1;  // as a shell gives it
+  int signal = 0;
+  std::string detail;     // what happened, in a few words
+  std::string exception;  // "Type: text", where there is one
+  std::string output;     // the traceback, or the last lines of stderr
+  std::string error_file;
+};
+GPULAUNCH_JSON(Failure, kind, host, rank, local_rank, pid, status, signal, detail, exception, output, error_file)
+
+// Why the entrypoint cannot start on this node.
+struct EntrypointProblem {
+  int status = 0;
+  std::string message;
+};
+GPULAUNCH_JSON(EntrypointProblem, status, message)
+
+}  // namespace gpulaunch

@@ -1,0 +1,319 @@
+#include "launcher/protocol/membership.hpp"
+
+#include <csignal>
+#include <utility>
+
+#include "launcher/base/signals.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch {
+namespace {
+
+// How long the server gets to answer a signal or a failure before this node acts alone.
+constexpr auto server_timeout = 10s;
+
+}  // namespace
+
+Membership::Membership(std::string host, double join_seconds, Instant now)
+    : host_(std::move(host)),
+      join_seconds_(join_seconds),
+      clock_(now),
+      real_now_(now),
+      now_(now),
+      heard_(now),
+      last_sent_(now),
+      dialled_(now),
+      next_ping_(now),
+      // A second later than a server with the same timeout, which can say more.
+      join_deadline_(now + from_seconds(join_seconds) + 1s) {}
+
+void Membership::advance(Instant now) {
+  real_now_ = now;
+  now_ = clock_.read(now, timing_.heartbeat);
+}
+
+NodeActions Membership::connect(message::Join join, bool standalone, Instant now) {
+  advance(now);
+  standalone_ = standalone;
+  if (join.hosts_server) join_deadline_ = never;
+  join_ = std::move(join);
+  has_joined_ = false;
+  dialled_ = now_;
+  return take_actions();
+}
+
+NodeActions Membership::disconnect(Loss how, Instant now) {
+  advance(now);
+  join_.reset();
+  // A server inside a node never closes on a member, and does not come back.
+  const bool may_answer_again = !history_ || (timing_.has_lease() && (standalone_ || how == Loss::broken));
+  if (!may_answer_again) {
+    lose_server("its connection closed");
+  } else if (how != Loss::nobody_listens) {
+    redial();
+  }
+  return take_actions();
+}
+
+NodeActions Membership::receive(const message::ToAgent& incoming, Instant now) {
+  advance(now);
+  heard_ = now_;
+  if (std::exchange(named_silence_, false))
+    actions_.emplace_back(node_action::Say{{"the rendezvous server is back", false}});
+  if (!finished_) std::visit([this](const auto& content) { on(content); }, incoming);
+  return take_actions();
+}
+
+NodeActions Membership::worker_failed(Failure failure, Instant now) {
+  advance(now);
+  if (attempt_) {
+    send(message::WorkerFailed{attempt_->number, failure});
+    // Under a lease the server may be restarting, and the lease says how long to wait.
+    if (!attempt_->was_stopped && !timing_.has_lease())
+      answer_deadline_ = std::min(answer_deadline_, now_ + server_timeout);
+    if (!attempt_->was_stopped && !interruption_ && (!attempt_->failure || failure.kind < attempt_->failure->kind))
+      attempt_->failure = std::move(failure);
+  }
+  return take_actions();
+}
+
+NodeActions Membership::workers_gone(Instant now) {
+  advance(now);
+  working_ = false;
+  actions_.emplace_back(node_action::TellKeeper{never});
+  if (attempt_) send(message::WorkersGone{attempt_->number});
+  return take_actions();
+}
+
+NodeActions Membership::signal(int number, bool kill, Instant now) {
+  advance(now);
+  const bool first = !interruption_;
+  if (first)
+    interruption_ = {exit_status::from_signal(number), text("stopped: {} received {}", host_, signal_name(number))};
+  if ((first || kill) && history_) send(*(signalled_ = message::Signalled{number, kill}));
+  stop_workers(number, kill);
+  if (interruption_ && (!history_ || (!join_ && !working_))) finish(*interruption_, false);
+  if (first && !(attempt_ && attempt_->was_stopped)) answer_deadline_ = now_ + server_timeout;
+  return take_actions();
+}
+
+NodeActions Membership::quit(message::End ending, Instant now) {
+  advance(now);
+  if (finished_) return {};
+  send(message::Quit{ending.reason});
+  // Its workers' end is not reported, so the job cannot take this for success.
+  attempt_.reset();
+  finish(std::move(ending), false, true);
+  return take_actions();
+}
+
+NodeActions Membership::tick(Instant now) {
+  advance(now);
+  return take_actions();
+}
+
+Instant Membership::next_tick() const { return std::min(clock_.real(next_ping_), lease_.next_look()); }
+
+NodeActions Membership::take_actions() {
+  keep_lease();
+  if (now_ >= answer_deadline_) lose_server("it stopped answering");
+  if (now_ >= join_deadline_ && cut_off_) lose_server(text("it did not answer again within {:g} s", join_seconds_));
+  if (now_ >= join_deadline_ && join_)
+    finish({exit_status::job_broken, text("the job did not form within {:g} s. {}", join_seconds_, who_is_here_)},
+           false);
+  // Only when its workers are gone may a node come without a rank.
+  if (join_ && !has_joined_ && !finished_ && (attempt_ || !working_)) offer_to_join();
+  if (attempt_ && start_is_due_ && lease_.holds(real_now_) && !finished_) {
+    start_is_due_ = false;
+    working_ = !interruption_ && !attempt_->was_stopped;
+    if (working_) {
+      actions_.emplace_back(node_action::TellKeeper{lease_.until()});
+      actions_.emplace_back(node_action::StartWorkers{attempt_->place, attempt_->number});
+    } else {
+      send(message::WorkersGone{attempt_->number});
+    }
+  }
+  if (now_ >= next_ping_) send_heartbeat();
+  return std::exchange(actions_, {});
+}
+
+void Membership::keep_lease() {
+  const auto step = lease_.look(real_now_);
+  if (working_ && (step == Lease::Step::freeze || step == Lease::Step::thaw))
+    actions_.emplace_back(node_action::FreezeWorkers{step == Lease::Step::freeze});
+  if (deferred_signal_ != 0) stop_workers(std::exchange(deferred_signal_, 0), false);
+  if (step != Lease::Step::kill) return;
+  if (history_) drop_out(text("it did not answer for {:g} s", to_seconds(timing_.lease)));
+  redial();
+}
+
+void Membership::send_heartbeat() {
+  next_ping_ = now_ + timing_.heartbeat;
+  // While a large job forms and is checked, heartbeats would be most of the server's work.
+  if (working_ || timing_.has_lease() || (history_ && now_ - std::min(heard_, last_sent_) >= 2 * timing_.heartbeat))
+    send(message::Ping{real_now_.time_since_epoch().count(), working_ ? progress_ : message::Progress()});
+  if (!history_ || finished_ || silence() < timing_.silence) return;
+  if (!std::exchange(named_silence_, true)) {
+    actions_.emplace_back(node_action::Say{
+        {text("the rendezvous server on {} has been silent for {:g} s{}", server_host_, to_seconds(timing_.silence),
+              timing_.has_lease() ? text("; after {:g} s this node stops", to_seconds(timing_.lease)) : "")}});
+  }
+  // TCP backs off, and could outlast the lease when the outage does not. During the checks, a new connection would void
+  // them.
+  if (join_ && timing_.has_lease() && (attempt_ || cut_off_) && now_ - dialled_ >= timing_.silence) redial();
+}
+
+void Membership::offer_to_join() {
+  auto join = join_.value_or(message::Join());
+  join.sent_at = real_now_.time_since_epoch().count();
+  if (history_) {
+    join.rejoin = {*history_,
+                   last_rank_,
+                   attempt_ ? std::optional(attempt_->place) : std::nullopt,
+                   working_ || start_is_due_,
+                   attempt_ && attempt_->was_stopped,
+                   lease_.holds(real_now_)};
+  }
+  has_joined_ = true;
+  send(std::move(join));
+  // Whatever the last connection may have lost.
+  if (attempt_ && attempt_->failure) send(message::WorkerFailed{attempt_->number, *attempt_->failure});
+  if (signalled_) send(*signalled_);
+  if (attempt_ && !working_ && !start_is_due_) send(message::WorkersGone{attempt_->number});
+}
+
+void Membership::renew(std::int64_t sent_at) {
+  if (!timing_.has_lease() || !has_joined_) return;
+  lease_.renew(std::min(Instant(Duration(sent_at)), real_now_) + timing_.lease);
+  if (working_) actions_.emplace_back(node_action::TellKeeper{lease_.until()});
+}
+
+void Membership::on(const message::Refused& refusal) {
+  stop_workers(SIGKILL, true);
+  finish({exit_status::job_broken, "the job refused this node: " + refusal.reason}, true);
+}
+
+void Membership::on(const message::Admitted& admitted) {
+  terms_ = admitted;
+  timing_ = Timing(admitted.lease_seconds);
+  next_ping_ = std::min(next_ping_, now_ + timing_.heartbeat);
+  cut_off_ = false;
+  if (history_) join_deadline_ = never;
+  renew(admitted.sent_at);
+}
+
+void Membership::on(const message::Evicted& /*eviction*/) {
+  has_joined_ = false;
+  lease_.renew(never);
+  if (attempt_ || (place_ && !terms_.may_rejoin)) drop_out("");
+}
+
+// `why` is empty when the server said so.
+void Membership::drop_out(const std::string& why) {
+  stop_workers(SIGKILL, true);
+  if (!terms_.may_rejoin || interruption_) {
+    if (why.empty())
+      finish(
+          interruption_.value_or(message::End{
+              exit_status::job_broken, "the job gave this node up, since it was silent for too long", {}, false, true}),
+          false);
+    lose_server(why);
+    return;
+  }
+  if (working_)
+    actions_.emplace_back(node_action::Say{
+        {"this node was out of touch for longer than its lease, so its workers are killed. It will try to "
+         "join again"}});
+  attempt_.reset();
+  place_.reset();
+  start_is_due_ = false;
+  cut_off_ = true;
+  join_deadline_ = std::min(join_deadline_, now_ + from_seconds(join_seconds_));
+}
+
+void Membership::leave_attempt(const message::History& history) {
+  const int attempt = history_ && history_->instance == history.instance ? std::max(history_->attempt, history.attempt)
+                                                                         : history.attempt;
+  history_ = {history.instance, attempt, history.restarts};
+  attempt_.reset();
+  place_.reset();
+  start_is_due_ = false;
+  join_deadline_ = never;
+  if (!interruption_) answer_deadline_ = never;
+}
+
+void Membership::on(const message::Spare& spare) { leave_attempt(spare.history); }
+
+void Membership::on(const message::Regroup& regroup) { leave_attempt(regroup.history); }
+
+void Membership::on(const message::Assigned& place) {
+  // Sent again with its Start, by a server that took both for lost.
+  if (attempt_ && place.history.instance == attempt_->place.history.instance &&
+      place.history.attempt < attempt_->number)
+    return;
+  leave_attempt(place.history);
+  place_ = place;
+  last_rank_ = place.node_rank;
+  server_host_ = place.server_host;
+}
+
+void Membership::on(const message::Start& start) {
+  if (!place_ || working_ || (attempt_ && attempt_->number == start.history.attempt)) return;
+  history_ = start.history;
+  attempt_ = {*place_, start.history.attempt};
+  start_is_due_ = true;
+  progress_ = {};
+}
+
+void Membership::on(const message::Stop& stop) {
+  if (!attempt_ || stop.attempt != attempt_->number) return;
+  attempt_->was_stopped = true;
+  answer_deadline_ = timing_.has_lease() && !interruption_ ? never : now_ + from_seconds(stop.seconds) + server_timeout;
+  stop_workers(stop.signal, stop.kill);
+}
+
+// Workers that are frozen for want of a lease must not be woken to stop.
+void Membership::stop_workers(int signal, bool kill) {
+  if (working_ && (kill || lease_.holds(real_now_))) {
+    actions_.emplace_back(node_action::StopWorkers{signal, kill});
+  } else if (working_ && deferred_signal_ == 0) {
+    deferred_signal_ = signal;
+  }
+}
+
+void Membership::redial() {
+  join_.reset();
+  if (!finished_) actions_.emplace_back(node_action::Redial{});
+}
+
+void Membership::lose_server(const std::string& how) {
+  const auto failure = attempt_ ? attempt_->failure : std::nullopt;
+  const Failure loss{.kind = FailureKind::lost_node,
+                     .host = server_host_.empty() ? "of the server" : server_host_,
+                     .status = exit_status::job_broken,
+                     .detail = how + ", and it hosted the rendezvous"};
+  const auto& cause = failure && failure->kind != FailureKind::communication ? *failure : loss;
+  finish(interruption_.value_or(message::End{cause.status, "", cause}), false);
+}
+
+void Membership::finish(message::End ending, bool from_server, bool job_may_go_on) {
+  if (std::exchange(finished_, true)) return;
+  answer_deadline_ = join_deadline_ = never;
+  if (!lease_.holds(real_now_)) stop_workers(SIGKILL, true);
+  // The job ends with a server that is inside a node, so nothing can follow these workers, and they may take their
+  // time.
+  if (!standalone_ && !job_may_go_on && lease_.holds(real_now_) && lease_.until() != never && !named_silence_) {
+    lease_.renew(never);
+    actions_.emplace_back(node_action::TellKeeper{never});
+  }
+  actions_.emplace_back(node_action::Finish{std::move(ending), from_server});
+}
+
+void Membership::send(message::ToServer outgoing) {
+  if (!join_ || !has_joined_) return;
+  note_sent();
+  actions_.emplace_back(node_action::Send{std::move(outgoing)});
+}
+
+}  // namespace gpulaunch

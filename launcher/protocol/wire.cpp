@@ -1,0 +1,164 @@
+#include "launcher/protocol/wire.hpp"
+
+#include <algorithm>
+#include "launcher/net/frame.hpp"
+
+namespace gpulaunch::message {
+
+GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
+GPULAUNCH_JSON(Hello, run_id, member, dial)
+GPULAUNCH_JSON(Welcome, run_id, standalone, release)
+GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
+               server_rank, spares, all_were_started, lease_seconds, hang_seconds, release)
+GPULAUNCH_JSON(History, instance, attempt, restarts)
+GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
+               server_host, max_restarts, group_rank, groups, history)
+GPULAUNCH_JSON(Rejoin, history, last_rank, place, working, was_stopped, lease_holds)
+GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
+               shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests)
+GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped)
+GPULAUNCH_JSON(Ping, sent_at, progress)
+GPULAUNCH_JSON(Offer, round, payload)
+GPULAUNCH_JSON(Result, round, halt, payload)
+GPULAUNCH_JSON(Group, nodes, payloads)
+GPULAUNCH_JSON(OpenRound, groups, seconds, formation)
+GPULAUNCH_JSON(Verdict, status, reason, run, exclude, store, payload, formation, earlier_checks_stand)
+GPULAUNCH_JSON(WorkerFailed, attempt, failure)
+GPULAUNCH_JSON(WorkersGone, attempt)
+GPULAUNCH_JSON(Signalled, signal, kill)
+GPULAUNCH_JSON(RankTrace, rank, stack, collectives, last_collective)
+GPULAUNCH_JSON(Traces, attempt, ranks, nccl_status)
+GPULAUNCH_JSON(Quit, reason)
+GPULAUNCH_JSON(Refused, reason)
+GPULAUNCH_JSON(Admitted, sent_at, lease_seconds, hang_seconds, may_rejoin)
+GPULAUNCH_JSON(Pong, sent_at)
+GPULAUNCH_JSON(Waiting, summary)
+GPULAUNCH_JSON(Notice, words, is_warning)
+GPULAUNCH_JSON(Spare, history)
+GPULAUNCH_JSON(Regroup, history, after, reason)
+GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload)
+GPULAUNCH_JSON(Lead, nodes, formation, expendable, were_checked, is_restart, server_is_standalone, needs_its_port,
+               after)
+GPULAUNCH_JSON(Task, round, index, group_size, payload)
+GPULAUNCH_JSON(Offers, round, complete, first, previous, next)
+GPULAUNCH_JSON(Halt, round)
+GPULAUNCH_JSON(Results, groups)
+GPULAUNCH_JSON(Checked, payload)
+GPULAUNCH_JSON(Start, history)
+GPULAUNCH_JSON(CollectTraces, attempt)
+GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
+GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out)
+GPULAUNCH_JSON(NodeView, host, state, node_rank, first_rank, workers)
+GPULAUNCH_JSON(JobView, id, phase, attempt, restarts, nodes, last_failure, payload)
+
+}  // namespace gpulaunch::message
+
+namespace gpulaunch::wire {
+namespace {
+
+// In the order of the variants' alternatives.
+constexpr auto to_server_names =
+    std::to_array<std::string_view>({"join", "ping", "spare_ready", "offer", "result", "open_round", "verdict",
+                                     "worker_failed", "workers_gone", "signalled", "traces", "quit"});
+constexpr auto to_agent_names = std::to_array<std::string_view>(
+    {"refused", "admitted", "pong", "evicted", "waiting", "notice", "spare", "regroup", "assigned", "lead", "task",
+     "offers", "halt", "results", "checked", "start", "collect_traces", "stop", "end"});
+static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
+static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
+
+// In the order in which they follow a message's JSON.
+template <class Message, class Visit>
+void visit_payloads(Message& content, Visit& visit) {
+  if constexpr (std::is_same_v<Message, std::string>) {
+    visit(content);
+  } else if constexpr (std::ranges::range<Message>) {
+    for (auto& part : content) visit_payloads(part, visit);
+  } else if constexpr (requires { content.payload; }) {
+    visit(content.payload);
+  } else if constexpr (requires { content.payloads; }) {
+    visit_payloads(content.payloads, visit);
+  } else if constexpr (std::is_same_v<Message, message::OpenRound> || std::is_same_v<Message, message::Results>) {
+    visit_payloads(content.groups, visit);
+  } else if constexpr (std::is_same_v<Message, message::Lead>) {
+    visit_payloads(content.nodes, visit);
+  } else if constexpr (std::is_same_v<Message, message::Offers>) {
+    for (auto* offer : {&content.first, &content.previous, &content.next}) visit(*offer);
+  }
+}
+
+template <class Variant, class Names>
+std::string encode_variant(Variant outgoing, const Names& names) {
+  std::string payloads;
+  const auto detach = [&](std::string& payload) { payloads.append(1, '\0').append(std::exchange(payload, {})); };
+  std::visit([&](auto& content) { visit_payloads(content, detach); }, outgoing);
+  Json json = std::visit(
+      []<class Message>(const Message& alternative) {
+        if constexpr (std::is_empty_v<Message>) {
+          return Json::object();
+        } else {
+          return Json(alternative);
+        }
+      },
+      outgoing);
+  json["type"] = names.at(outgoing.index());
+  return dump_json(json) + payloads;
+}
+
+template <class Variant, std::size_t Index = 0, class Names>
+Variant decode(const Json& json, const Names& names) {
+  if constexpr (Index == std::variant_size_v<Variant>) {
+    throw std::runtime_error("unknown message type");
+  } else {
+    if (json.at("type").get_ref<const std::string&>() != names[Index]) return decode<Variant, Index + 1>(json, names);
+    using Message = std::variant_alternative_t<Index, Variant>;
+    if constexpr (std::is_empty_v<Message>) {
+      return Message();
+    } else {
+      return json.get<Message>();
+    }
+  }
+}
+
+template <class Variant, class Names>
+Variant read_variant(std::string_view body, const Names& names) {
+  const auto next_part = [&] {
+    const auto part = body.substr(0, body.find('\0'));
+    body.remove_prefix(std::min(part.size() + 1, body.size()));
+    return part;
+  };
+  auto incoming = decode<Variant>(parse_json(next_part()), names);
+  const auto attach = [&](std::string& payload) { payload = next_part(); };
+  std::visit([&](auto& content) { visit_payloads(content, attach); }, incoming);
+  return incoming;
+}
+
+}  // namespace
+
+std::string greeting() { return std::string(magic) + frame::header(version); }
+
+std::optional<std::uint32_t> greeted_version(std::string_view bytes) {
+  if (bytes.size() != greeting_size || !bytes.starts_with(magic)) return std::nullopt;
+  return frame::read_length(bytes.substr(magic.size()));
+}
+
+std::string encode(const std::vector<message::JobView>& status) { return dump_json(status); }
+std::string encode(const message::Terms& terms) { return dump_json(terms); }
+std::string encode(const message::Hello& hello) { return dump_json(hello); }
+std::string encode(const message::Welcome& welcome) { return dump_json(welcome); }
+std::string encode(message::ToServer outgoing) { return encode_variant(std::move(outgoing), to_server_names); }
+std::string encode(message::ToAgent outgoing) { return encode_variant(std::move(outgoing), to_agent_names); }
+
+std::vector<message::JobView> read_status(std::string_view body) {
+  return parse_json(body).get<std::vector<message::JobView>>();
+}
+message::Terms read_terms(std::string_view body) { return parse_json(body).get<message::Terms>(); }
+message::Hello read_hello(std::string_view body) { return parse_json(body).get<message::Hello>(); }
+message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
+
+message::ToServer read_to_server(std::string_view body) {
+  return read_variant<message::ToServer>(body, to_server_names);
+}
+
+message::ToAgent read_to_agent(std::string_view body) { return read_variant<message::ToAgent>(body, to_agent_names); }
+
+}  // namespace gpulaunch::wire

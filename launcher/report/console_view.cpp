@@ -1,0 +1,77 @@
+#include "launcher/report/console_view.hpp"
+
+#include "launcher/base/log.hpp"
+#include "launcher/base/status.hpp"
+#include "launcher/report/text_report.hpp"
+
+namespace gpulaunch {
+namespace {
+
+void show(const event::Waiting& waiting, const LaunchState& state) {
+  if (state.prints) log::info("waiting: " + waiting.who_is_here);
+}
+
+void show(const event::Spare& /*spare*/, const LaunchState& state) {
+  log::info(text("{} waits as a spare", state.shares_console ? state.host : "this node"));
+}
+
+void show(const event::Checked& checked, const LaunchState& state) {
+  if (!state.prints || state.mode != Mode::run) return;
+  if (!checked.report.checks_repeat && !checked.report.earlier_checks_stand) {
+    log::info(describe_job(state, state.runs_python));
+    for (const auto& line : describe_checks(state)) log::info(line);
+    for (const auto& line : describe_variables(state)) log::debug(line);
+  }
+  show_findings(checked.report.findings, state);
+}
+
+void show(const event::Found& found, const LaunchState& state) {
+  if (state.mode == Mode::run) show_findings(found.findings, state);
+}
+
+void show(const event::Started& started, const LaunchState& state) {
+  if (state.prints && state.attempts == 1 && started.limits_threads)
+    log::info("OMP_NUM_THREADS is 1, since the workers share this machine; set it yourself to change that");
+}
+
+void show(const event::Notice& heard, const LaunchState& state) {
+  // Node rank 0 may be the one that fell silent, so the next passes on what it sees for itself.
+  const bool stands_in = heard.is_own && state.place && state.place->node_rank == 1;
+  if (state.prints || stands_in) (heard.notice.is_warning ? log::warn : log::info)(heard.notice.words);
+}
+
+void show(const event::Stopping& stopping, const LaunchState& state) {
+  if (state.prints && !stopping.by_own_signal) log::info("stopping the workers: " + stopping.order.reason);
+}
+
+void show(const event::Regrouping& regrouping, const LaunchState& state) {
+  const auto& regroup = regrouping.regroup;
+  if (!state.prints || regroup.reason.empty()) return;
+  for (const auto& line : regroup.after ? describe_failure(*regroup.after) : Strings()) log::error(line);
+  log::error(regroup.reason);
+}
+
+void show(const event::Ended& ended, const LaunchState& state) {
+  const auto& ending = ended.ending;
+  if (state.mode == Mode::run && ending.status == exit_status::check_failed && ending.reason.empty() && !ending.failure)
+    log::error("a check failed, so the entrypoint did not run on any node");
+  if (state.was_spare && state.attempts == 0 && ending.status == exit_status::success)
+    log::error("the job has ended. This node was a spare, and its command never ran");
+  if (ending.told_by_another) return;
+  for (const auto& line : describe_ending(ending)) log::error(line);
+  show_findings(state.likely_causes(), state);
+}
+
+void show(const auto& /*unseen*/, const LaunchState& /*state*/) {}
+
+}  // namespace
+
+void show_on_console(const Event& event, const LaunchState& state) {
+  std::visit([&](const auto& content) { show(content, state); }, event);
+}
+
+void show_findings(const Findings& findings, const LaunchState& state) {
+  for (const auto& [important, line] : describe_findings(findings, state)) (important ? log::error : log::info)(line);
+}
+
+}  // namespace gpulaunch

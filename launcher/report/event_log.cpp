@@ -1,0 +1,75 @@
+#include "launcher/report/event_log.hpp"
+
+#include <fcntl.h>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/base/log.hpp"
+#include "launcher/base/text.hpp"
+#include "launcher/base/threads.hpp"
+
+namespace gpulaunch {
+
+Json event_json(const Event& event) {
+  return std::visit(
+      Overloaded{
+          [](const event::Formed& formed) {
+            const auto& place = formed.place;
+            return Json{{"event", "formed"},
+                        {"node_rank", place.node_rank},
+                        {"nodes", place.nodes},
+                        {"world_size", place.world_size}};
+          },
+          [](const event::Spare&) { return Json{{"event", "spare"}}; },
+          [](const event::Checked& checked) {
+            return Json{{"event", checked.report.earlier_checks_stand ? "diagnosed" : "checked"},
+                        {"findings", checked.report.findings}};
+          },
+          [](const event::Started& started) {
+            return Json{{"event", "started"},
+                        {"attempt", started.attempt},
+                        {"first_rank", started.first_rank},
+                        {"workers", started.workers}};
+          },
+          [](const event::Notice& heard) {
+            return Json{{"event", heard.notice.is_warning ? "warning" : "note"}, {"message", heard.notice.words}};
+          },
+          [](const event::Stopping& stopping) {
+            return Json{{"event", "stopping"}, {"attempt", stopping.order.attempt}, {"message", stopping.order.reason}};
+          },
+          [](const event::Regrouping& regrouping) {
+            const auto& [history, after, reason] = regrouping.regroup;
+            if (reason.empty()) return Json();
+            return Json{
+                {"event", "restarting"}, {"message", reason}, {"restarts", history.restarts}, {"failure", after}};
+          },
+          [](const event::Ended& ended) {
+            const auto& ending = ended.ending;
+            return Json{
+                {"event", "ended"}, {"status", ending.status}, {"message", ending.reason}, {"failure", ending.failure}};
+          },
+          [](const auto&) { return Json(); },
+      },
+      event);
+}
+
+void EventLog::add(Json event) {
+  constexpr std::size_t most_queued = 16U << 20U;
+  if (path_.empty() || queued_.size() > most_queued) return;
+  event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  queued_ += dump_json(event) + '\n';
+  if (std::exchange(idle_, false)) writing_.start(write_queued());
+}
+
+Async<> EventLog::write_queued() {
+  while (!queued_.empty()) {
+    const std::function<void()> write = [path = path_, lines = std::exchange(queued_, {})] {
+      const Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+      if (const int error = file ? write_all(file.get(), lines) : errno; error != 0)
+        log::warn(text("cannot write {}: {}", path, error_text(error)));
+    };
+    co_await run_blocking(loop_, write, never);
+  }
+  idle_ = true;
+}
+
+}  // namespace gpulaunch

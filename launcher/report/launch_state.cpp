@@ -1,0 +1,67 @@
+#include "launcher/report/launch_state.hpp"
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+
+bool LaunchState::apply(const Event& event) {
+  const auto before = phase;
+  const auto add = [this](const Findings& more) {
+    append(findings, more);
+    // A job may restart for weeks.
+    if (ending || findings.size() > 10000) findings = condense(std::move(findings));
+  };
+  std::visit(Overloaded{
+                 [&](const event::Described& node) {
+                   workers = node.workers;
+                   inventory = node.inventory;
+                   variables = node.variables;
+                 },
+                 [&](const event::Formed& formed) {
+                   phase = NodePhase::checking;
+                   place = formed.place;
+                   prints = !shares_console || place->node_rank == 0;
+                 },
+                 [&](const event::Spare&) {
+                   phase = NodePhase::spare;
+                   was_spare = true;
+                   prints = !shares_console;
+                 },
+                 [&](const event::Checked& checked) {
+                   strict = checked.report.strict;
+                   add(checked.report.findings);
+                   if (checked.report.earlier_checks_stand) return;
+                   summaries = checked.report.summaries;
+                   overruled = checked.report.overruled;
+                 },
+                 [&](const event::Found& found) { add(found.findings); },
+                 [&](const event::Started&) {
+                   phase = NodePhase::running;
+                   ++attempts;
+                 },
+                 [&](const event::Stopping&) { phase = NodePhase::stopping; },
+                 [&](const event::WorkersGone&) { phase = NodePhase::waiting; },
+                 [&](const event::Regrouping&) { phase = phase == NodePhase::spare ? phase : NodePhase::waiting; },
+                 [&](const event::Ended& ended) {
+                   phase = NodePhase::ended;
+                   prints = true;
+                   ending = ended.ending;
+                   add(likely_causes());
+                 },
+                 [](const auto&) {},
+             },
+             event);
+  // The server repeats these two.
+  return phase != before ||
+         !(std::holds_alternative<event::Spare>(event) || std::holds_alternative<event::Stopping>(event));
+}
+
+Findings LaunchState::likely_causes() const {
+  if (!ending || !ending->failure || !overruled) return {};
+  return {{"launcher.likely_cause", Severity::warning,
+           text("the likely cause, unless the error shows another, is what {} found before the start: {}",
+                overruled->id, overruled->message),
+           overruled->fix, overruled->node}};
+}
+
+}  // namespace gpulaunch

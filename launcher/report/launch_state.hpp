@@ -1,0 +1,38 @@
+#pragma once
+
+#include "launcher/model/settings.hpp"
+#include "launcher/report/events.hpp"
+
+namespace gpulaunch {
+
+enum class NodePhase { waiting, spare, checking, running, stopping, ended };
+GPULAUNCH_JSON_ENUM(NodePhase, "waiting", "spare", "checking", "running", "stopping", "ended")
+
+// All that one node knows of a launch.
+struct LaunchState {
+  Mode mode = Mode::run;
+  std::string host;
+  bool runs_python = false;
+  bool shares_console = false;  // with the other nodes that one command started
+  bool prints = true;           // of those, one does it for all
+
+  NodePhase phase = NodePhase::waiting;
+  int workers = 0;
+  Inventory inventory;
+  std::map<std::string, Explained> variables;
+  std::optional<message::Assigned> place;
+  std::vector<PluginSummary> summaries;
+  Findings findings;
+  bool strict = false;
+  std::optional<Finding> overruled;  // the suspicion despite which the job started
+  int attempts = 0;                  // in which this node had workers
+  bool was_spare = false;
+  std::optional<message::End> ending;  // nothing while the job runs
+
+  // False for an event that says nothing new.
+  bool apply(const Event& event);
+  // What the checks had found, as a finding on the failure.
+  [[nodiscard]] Findings likely_causes() const;
+};
+
+}  // namespace gpulaunch

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "launcher/server/hang.hpp"
+#include "launcher/server/members.hpp"
+
+namespace gpulaunch {
+
+// One run of the job's workers: whose still run, why they are stopped, and which failure was the cause.
+//
+//   running -> failing -> stopping
+class Attempt {
+ public:
+  // What the job decides on, once the workers are gone.
+  struct Summary {
+    int number = 0;
+    std::optional<Failure> cause;
+    std::string plan;  // why it was stopped, when nothing had failed
+    std::map<MemberId, message::End> leavers;
+  };
+
+  // `unclaimed` ranks are those whose nodes a restarted server has not yet heard from.
+  Attempt(const message::Terms& terms, Members& members, Outbox& outbox, int number, int unclaimed, Instant now);
+
+  // False when no rank is left to claim.
+  bool claim(MemberId id, const message::Assigned& place);
+  void give_up_claims(Instant now);
+
+  void hear(MemberId from, message::Progress progress, Instant now) { hang_.hear(from, std::move(progress), now); }
+  void take(MemberId from, message::Traces traces);
+  void worker_failed(MemberId from, Failure failure, Instant now);
+  void node_failed(MemberId member, Failure loss, Instant now);
+  // A member has had a signal. With `leaving` it goes alone, and gets that ending; without, the whole job stops.
+  void signalled(MemberId from, message::Signalled report, const std::optional<message::End>& leaving, Instant now);
+  void workers_gone(MemberId member);
+  void stop_as_planned(const std::string& plan, Instant now);
+
+  // At each heartbeat: looks for a hang, and for room to grow.
+  void watch(Instant now);
+  void tick(Instant now);
+  [[nodiscard]] Instant next_tick(Instant now) const;
+  // A member that should have confirmed by now that its workers are gone.
+  [[nodiscard]] std::optional<MemberId> overdue(Instant now) const;
+
+  [[nodiscard]] int number() const { return summary_.number; }
+  [[nodiscard]] bool is_running() const { return state_ == State::running; }
+  [[nodiscard]] bool is_over() const { return busy_.empty() && unclaimed_ == 0; }
+  [[nodiscard]] const std::set<MemberId>& busy() const { return busy_; }
+  [[nodiscard]] const std::optional<message::Stop>& stop_order() const { return stop_; }
+  [[nodiscard]] const Summary& summary() const { return summary_; }
+
+ private:
+  enum class State { running, failing, stopping };
+
+  void watch_for_a_hang(Instant now);
+  void record(Failure failure, Instant now);
+  void stop(int signal, bool kill, const std::string& reason, Instant now);
+
+  const message::Terms& terms_;
+  Members& members_;
+  Outbox& outbox_;
+  Summary summary_;
+  State state_ = State::running;
+  Instant deadline_ = never;  // of the state, or for the traces
+  Instant grow_at_ = never;
+  std::set<MemberId> busy_;  // members whose workers are not yet gone
+  int unclaimed_;
+  HangDetector hang_;
+  std::optional<std::set<MemberId>> owing_traces_;
+  std::optional<message::Stop> stop_;
+};
+
+}  // namespace gpulaunch

@@ -1,0 +1,157 @@
+#include "launcher/server/roster.hpp"
+
+#include <algorithm>
+
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+namespace {
+
+std::string node_range(const message::Terms& terms) {
+  return terms.min_nodes == terms.max_nodes ? std::to_string(terms.min_nodes)
+                                            : text("{}:{}", terms.min_nodes, terms.max_nodes);
+}
+
+}  // namespace
+
+std::optional<std::string> Roster::objection(const message::Join& join, const std::set<MemberId>& replaceable) const {
+  const auto& theirs = join.terms;
+  if (theirs.release != terms_.release) return describe_releases(terms_.release, theirs.release);
+  if (theirs.run_id != terms_.run_id) {
+    return text(
+        "another job is using this endpoint: its run id is '{}' and this node's is '{}'. Give every node the "
+        "same --rdzv-id, or use another port",
+        terms_.run_id, theirs.run_id);
+  }
+  if (theirs.command != terms_.command) {
+    return text("the other nodes were started for '{}' and this one for '{}'", terms_.command, theirs.command);
+  }
+  if (theirs.min_nodes != terms_.min_nodes || theirs.max_nodes != terms_.max_nodes) {
+    return text("the job's node count is {} and this node's is {}. Give every node the same --nnodes",
+                node_range(terms_), node_range(theirs));
+  }
+  if (join.workers < 1 || join.workers > max_workers_on_node) {
+    return text("a node has 1 to {} workers, not {}", max_workers_on_node, join.workers);
+  }
+  if (!join.node_rank) return std::nullopt;
+  if (*join.node_rank < 0 || *join.node_rank >= terms_.max_nodes) {
+    return text("node rank {} is outside 0 to {}", *join.node_rank, terms_.max_nodes - 1);
+  }
+  if (join.rank_may_repeat) return std::nullopt;
+  auto holders = claimants_of(join.node_rank);
+  std::erase_if(holders, [&](MemberId id) { return replaceable.contains(id); });
+  const bool held_for_server = join.node_rank == terms_.server_rank && !join.hosts_server;
+  if (holders.empty() && !held_for_server) return std::nullopt;
+  return text("duplicate node rank: {} is already taken by {}. Give each node its own --node-rank", *join.node_rank,
+              held_for_server ? terms_.server_host : members_.at(holders.front()).host);
+}
+
+std::vector<MemberId> Roster::claimants_of(std::optional<int> rank) const {
+  // Two are enough to show that it is contested, and under c10d every node may ask for 0.
+  std::vector<MemberId> claimants;
+  for (auto [next, last] = asked_ranks_.equal_range(rank.value_or(-1)); next != last && claimants.size() < 2; ++next)
+    claimants.push_back(next->second);
+  return claimants;
+}
+
+void Roster::add(MemberId id, message::Join join, std::optional<int> last_rank) {
+  if (join.node_rank) asked_ranks_.emplace(*join.node_rank, id);
+  if (last_rank) last_ranks_[id] = *last_rank;
+  members_.emplace(id, std::move(join));
+}
+
+void Roster::remove(MemberId id) {
+  const auto member = members_.extract(id);
+  if (member.empty()) return;
+  last_ranks_.erase(id);
+  if (const auto rank = member.mapped().node_rank) {
+    const auto [first, last] = asked_ranks_.equal_range(*rank);
+    asked_ranks_.erase(std::find_if(first, last, [&](const auto& asked) { return asked.second == id; }));
+  }
+}
+
+std::vector<MemberId> Roster::in_order() const {
+  auto entries = collect(members_, [](const auto& entry) { return &entry; });
+  const bool scheduled =
+      std::ranges::all_of(members_, [](const auto& entry) { return entry.second.scheduler_index.has_value(); });
+  std::ranges::stable_sort(entries, [&](const auto* left, const auto* right) {
+    const auto& a = left->second;
+    const auto& b = right->second;
+    if (scheduled && a.scheduler_index != b.scheduler_index) return a.scheduler_index < b.scheduler_index;
+    return a.hosts_server != b.hosts_server ? a.hosts_server : natural_less(a.host, b.host);
+  });
+  return collect(entries, [](const auto* entry) { return entry->first; });
+}
+
+std::vector<MemberId> Roster::choose_order() {
+  auto chosen = in_order();
+  std::ranges::stable_partition(chosen, [this](MemberId id) { return last_ranks_.contains(id); });
+  chosen.resize(std::min(size(), terms_.max_nodes));
+  std::map<int, MemberId> placed;
+  std::erase_if(chosen, [&](MemberId id) {
+    const auto asked = members_.at(id).node_rank;
+    return asked && claimants_of(asked).size() == 1 && placed.emplace(*asked, id).second;
+  });
+  std::erase_if(chosen,
+                [&](MemberId id) { return last_ranks_.contains(id) && placed.emplace(last_ranks_[id], id).second; });
+
+  // A job below its maximum size may have holes among those ranks; they close up.
+  std::vector<MemberId> order;
+  auto next_free = chosen.begin();
+  for (const auto& [rank, id] : placed) {
+    while (std::ssize(order) < rank && next_free != chosen.end()) order.push_back(*next_free++);
+    order.push_back(id);
+  }
+  order.insert(order.end(), next_free, chosen.end());
+  last_ranks_.clear();
+  for (int rank = 0; rank < std::ssize(order); ++rank) last_ranks_[order[rank]] = rank;
+  return order;
+}
+
+std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order) const {
+  std::vector<message::Assigned> places;
+  std::map<std::string, int> role_sizes;
+  int world_size = 0;
+  std::map<std::string, int> group_of_host;
+  int groups = 0;
+  for (const auto id : order) {
+    const auto& join = members_.at(id);
+    places.push_back({.node_rank = static_cast<int>(places.size()),
+                      .nodes = static_cast<int>(order.size()),
+                      .first_rank = world_size,
+                      .first_role_rank = role_sizes[join.role],
+                      .run_id = terms_.run_id,
+                      .server_host = terms_.server_host,
+                      .max_restarts = terms_.max_restarts.value_or(0)});
+    const int group = join.shares_host ? group_of_host.emplace(join.host, groups).first->second : groups;
+    places.back().group_rank = group;
+    groups = std::max(groups, group + 1);
+    world_size += join.workers;
+    role_sizes[join.role] += join.workers;
+  }
+  for (auto& place : places) {
+    place.world_size = world_size;
+    place.groups = groups;
+    place.role_world_size = role_sizes[members_.at(order[place.node_rank]).role];
+  }
+  return places;
+}
+
+std::string Roster::who_is_here() const {
+  Strings here;
+  for (const auto id : in_order()) {
+    const auto& join = members_.at(id);
+    here.push_back(join.node_rank ? text("{} (node rank {})", join.host, *join.node_rank) : join.host);
+  }
+  Strings missing;
+  for (int rank = 0; rank < terms_.max_nodes; ++rank) {
+    if (!asked_ranks_.contains(rank)) missing.push_back(std::to_string(rank));
+  }
+  const int absent = terms_.max_nodes + terms_.spares - size();
+  const bool ranks_are_known = size() > 0 && std::ssize(missing) == absent;
+  return text(
+      "{} of {} nodes are here: {}. Missing: {}", size(), node_range(terms_), abbreviate(here),
+      ranks_are_known ? text("node rank{} {}", absent == 1 ? "" : "s", abbreviate(missing)) : counted(absent, "node"));
+}
+
+}  // namespace gpulaunch

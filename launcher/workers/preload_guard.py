@@ -1,0 +1,86 @@
+"""Watches a worker's own imports of the preloaded modules, for changes that the script's text did not show."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Callable
+
+from preload_imports import WORKING_DIRECTORY, Imports, Patches, assign, globals_of, watch_imports
+
+
+def surroundings() -> dict[str, str]:
+    try:
+        directory = os.getcwd()
+    except OSError:
+        directory = ""
+    return {**os.environ, WORKING_DIRECTORY: directory}
+
+
+class Guard:
+    def __init__(self, imports: Imports, seedings: list[tuple[str, Callable[[], object]]]) -> None:
+        self.imports, self.seedings = imports, seedings
+        # Those that an ordinary start would not have loaded yet.
+        self.pending = set(imports.modules)
+        self.patches = Patches()
+
+    def start(self) -> None:
+        self.expected = surroundings()
+        if self.pending:
+            watch_imports(self.patches, self.on_import)
+
+    def on_import(self, names: list[str]) -> None:
+        for name in names:
+            if name in self.pending:
+                needed = self.imports.needed_by([name], self.pending)
+                if stale := self.stale_among(needed):
+                    self.forget(stale)
+                else:
+                    self.hand_over(needed)
+        if not self.pending:
+            self.patches.undo()
+
+    def stale_among(self, modules: set[str]) -> dict[str, str]:
+        """Those that would load differently now, each with what has changed."""
+        now, stale = surroundings(), {}
+        for variable in sorted({name for name, _ in now.items() ^ self.expected.items()}):
+            what = "the working directory" if variable == WORKING_DIRECTORY else variable
+            stale.update(dict.fromkeys(self.imports.readers(variable, modules), what))
+        if sys.path not in (self.imports.path, self.imports.final_path):
+            stale.update(dict.fromkeys(self.imports.displaced(sys.path, modules), "sys.path"))
+        return stale
+
+    def hand_over(self, modules: set[str]) -> None:
+        self.pending -= modules
+        for module, name, value in self.imports.assignments:
+            if module in modules:
+                assign(name, value)
+                self.expected.pop(name, None)
+                self.expected.update({} if value is None else {name: value})
+        for module, seed in self.seedings:
+            if module in modules:
+                seed()
+
+    def forget(self, stale: dict[str, str]) -> None:
+        """Makes Python import them afresh, with all that depends on them."""
+        modules, affected = self.imports.modules, set(stale)
+        while more := {name for name in self.pending - affected if not affected.isdisjoint(modules[name].imports)}:
+            affected |= more
+        reader, what = next(iter(stale.items()))
+        why = f"{what} changed before the script imported {reader}"
+        # A native library cannot be loaded twice, and running the script again would repeat what it has done.
+        if native := sorted(name for name in affected if modules[name].libraries):
+            package = modules[native[0]].package
+            say(f"{why}, and {package} cannot be loaded again. Make that change before gpulaunch, or drop --preload")
+            os._exit(1)
+        say(f"{why}, so this worker imports it afresh")
+        self.pending -= affected
+        for name in affected:
+            parent, _, child = name.rpartition(".")
+            if parent not in affected and globals_of(parent).get(child) is sys.modules.get(name):
+                globals_of(parent).pop(child, None)
+            sys.modules.pop(name, None)
+
+
+def say(words: str) -> None:
+    os.write(2, os.fsencode(f"gpulaunch: --preload: {words}\n"))

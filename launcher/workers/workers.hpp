@@ -1,0 +1,89 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "launcher/process/outputs.hpp"
+#include "launcher/process/reaper.hpp"
+#include "launcher/process/tree.hpp"
+#include "launcher/watch/worker_watch.hpp"
+#include "launcher/workers/preloader.hpp"
+#include "launcher/workers/worker_logs.hpp"
+
+namespace gpulaunch {
+
+struct AttemptPlan {
+  std::string run_id;
+  int attempt = 0;
+  std::vector<WorkerName> names;
+  std::vector<Command> commands;
+  Duration grace{};
+  bool alone_on_console = false;
+  int world_size = 1;
+  int master_port = 0;
+  std::optional<fs::path> watch_parent;  // a private directory, under --hang-timeout
+};
+
+// One attempt's workers on this node, with everything that they start.
+class Workers {
+ public:
+  Workers(Loop& loop, Reaper& reaper, Outputs& outputs, Preloader& preloader, std::shared_ptr<LogTree> logs,
+          AttemptPlan plan, std::function<void(Failure)> on_failure,
+          std::function<void(message::Progress)> on_progress);
+
+  // Starts them. However it ends, no process is left by then, and every failure has been reported.
+  Async<> run() { return with_cleanup(supervise(), clear_up()); }
+  // The first call sends the signal and starts the grace period; later ones change nothing.
+  void stop(int signal);
+  void kill();
+  // To each worker's own process: its data loaders would die of a signal that it only wants to hear about.
+  void forward(int signal);
+  void signal_everything(int signal);
+  void take_traces(std::function<void(message::Traces)> on_traces);
+
+ private:
+  struct Worker {
+    WorkerName name;
+    std::string error_file;
+    std::shared_ptr<Tail> errors = std::make_shared<Tail>();
+    std::shared_ptr<std::atomic<std::uint64_t>> printed = std::make_shared<std::atomic<std::uint64_t>>();
+    std::optional<std::string> errors_when_stopped;
+    std::optional<Child> process;
+  };
+
+  Async<> supervise();
+  Async<> clear_up();
+  Async<> start_worker(Command command, WorkerName name, WorkerLogs logs);
+  void adopt(Worker& worker, pid_t pid);
+  // The workers, their descendants, and every orphan.
+  [[nodiscard]] std::vector<ProcessEntry> processes() const;
+  Async<> report(const Worker& worker, ExitStatus status);
+  [[nodiscard]] bool any_running() const;
+  void end_leftovers();
+  [[nodiscard]] std::vector<WatchedWorker> watched() const;
+  Async<> keep_watch();
+  Async<> send_traces(std::function<void(message::Traces)> on_traces);
+
+  Loop& loop_;
+  Reaper& reaper_;
+  Outputs& outputs_;
+  Preloader& preloader_;
+  std::shared_ptr<LogTree> logs_;
+  AttemptPlan plan_;
+  std::function<void(Failure)> on_failure_;
+  std::function<void(message::Progress)> on_progress_;
+  WorkerWatch watch_;
+
+  std::list<Worker> workers_;
+  Scope reports_;
+  Scope watching_;
+  Alarm grace_;
+  Instant give_up_ = never;
+  std::int64_t oom_kills_before_;
+  bool stopping_ = false;
+  bool forks_ = false;
+};
+
+}  // namespace gpulaunch
