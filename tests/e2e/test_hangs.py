@@ -48,11 +48,24 @@ def test_the_rank_that_sleeps_is_named_with_its_line_and_the_job_restarts(box):
 
 
 @pytest.mark.gpu
-def test_the_same_over_nccl(box):
-    box.env |= {"CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH")}
-    job = check_that_the_sleeper_is_named_and_the_job_restarts(box)
-    print(job.err)
-    assert "NCCL's status" in job.err
+def test_the_same_over_nccl(box, one_real_gpu):
+    assert "NCCL's status" in check_that_the_sleeper_is_named_and_the_job_restarts(box).err
+
+
+def test_nccls_own_status_follows_the_stacks(box):
+    # As NCCL's src/ras/client_support.cc: it listens at NCCL_RAS_ADDR, answers in parts as its peers do, and closes.
+    script = box.script("""
+        import socket
+        host, port = os.environ["NCCL_RAS_ADDR"].split(":")
+        with socket.create_server((host, int(port))) as server, server.accept()[0] as client:
+            assert client.recv(100).lower() == b"status\\n"
+            client.sendall(b"Job summary\\n===========\\n\\n")
+            time.sleep(1)
+            client.sendall(b"#0-0 (1a2b) MISMATCH\\n")
+        time.sleep(999)
+    """)
+    job = box.run("--hang-timeout=5", script, status=75)
+    assert "| NCCL's status:\ngpulaunch:   |   Job summary\ngpulaunch:   |   #0-0 (1a2b) MISMATCH\n" in job.err
 
 
 def test_a_worker_that_holds_the_gil_still_gives_its_stack_and_the_users_sitecustomize_runs(box):
