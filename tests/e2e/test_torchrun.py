@@ -10,11 +10,12 @@ import pytest
 
 from harness import BINARY, Sandbox, free_port
 
+# torchrun's workers share the console unbuffered, where print() writes a line and its end apart, so lines would mix.
 RECORDER = """
     import json, os, sys
     rank = os.environ["RANK"]
-    print(f"out of {rank}\\nplain, {rank}")
-    print(f"err of {rank}", file=sys.stderr)
+    sys.stdout.write(f"out of {rank}\\nplain, {rank}\\n")
+    sys.stderr.write(f"err of {rank}\\n")
     seen = {"env": dict(os.environ), "argv": sys.argv, "name": __name__, "own_session": os.getsid(0) == os.getpid()}
     json.dump(seen, open(f"seen.{rank}.json", "w"))
 """
