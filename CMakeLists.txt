@@ -71,6 +71,7 @@ endforeach()
 embed(cuda_compat scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
 embed(second_opinion scripts all_reduce_py "${PROJECT_SOURCE_DIR}/plugins/second_opinion/all_reduce.py")
 embed_configs(cuda_compat incompatibilities)
+embed_configs(diagnosis errors)
 embed_configs(network platforms)
 # These two compile fmt's implementation, which must come before any other inclusion of it.
 set_source_files_properties(launcher/base/format.cpp launcher/base/log.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

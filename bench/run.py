@@ -5,6 +5,7 @@ import os
 import sys
 
 import checks
+import failing
 import running
 import scale
 import starting
@@ -16,6 +17,7 @@ ANYWHERE = {
     "launch": starting.launch,
     "memory": starting.memory,
     "restart": starting.restart_on_cpu,
+    "failure": failing.failure,
     "scale": scale.scale,
     "store": store.store,
     "training": running.training,

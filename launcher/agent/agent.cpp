@@ -41,7 +41,7 @@ class Agent {
         scratch_(setup_.directories.scratch.make()),
         node_(loop, reaper_, setup_.node, setup_.builtins, setup_.env, placement_, setup_.local, scratch_),
         reporter_(loop, outputs_, setup_.reports, setup_.env,
-                  {mode_, node_.info().host, setup_.node.job.python, placement_.one_command, node_.prints_progress()}),
+                  {mode_, node_.info().host, setup_.node.job.python, placement_.one_command, node_.prints_progress(), placement_.one_machine}),
         link_(loop, placement_, setup_.rendezvous, std::move(setup_.listener),
               [this](Fd listener) { start_server(std::move(listener)); }),
         session_(
@@ -266,7 +266,9 @@ class Agent {
   void on(const message::Waiting& waiting) {
     const bool may_be_misaddressed = link_.listens_in_doubt() && !placement_.one_command;
     const auto doubt = text(". {} is not an address of this host, which is node rank 0", placement_.host);
-    reporter_.publish(event::Waiting{waiting.summary + (may_be_misaddressed ? doubt : "")});
+    const auto& hint = placement_.waiting_hint;
+    reporter_.publish(
+        event::Waiting{waiting.summary + (may_be_misaddressed ? doubt : "") + (hint.empty() ? "" : ". " + hint)});
   }
 
   void on(const message::Assigned& place) {
@@ -295,8 +297,8 @@ class Agent {
     reporter_.publish(std::move(event));
   }
 
-  void on(const message::CollectTraces& /*request*/) {
-    if (workers_) workers_->take_traces(sender());
+  void on(const message::CollectEvidence& request) {
+    if (workers_) workers_->take_evidence(request);
   }
 
   // What the Session decides
@@ -318,15 +320,14 @@ class Agent {
     if (ending_) return;
     const auto context = context_of(order.place, order.attempt);
     preload();
-    auto plan = plan_attempt(context, node_);
-    if (session_.membership().hang_seconds() > 0) plan.watch_parent = scratch_;
+    auto plan = plan_attempt(context, node_, {scratch_, session_.membership().hang_seconds() > 0});
+    plan.site_errors = setup_.site_errors;
     reporter_.publish(event::Started{order.attempt, order.place.first_rank, context.workers,
                                      context.workers_on_machine > 1 && !context.env.contains("OMP_NUM_THREADS")});
     if (reporter_.state().attempts == 1) hint_at_an_unused_store(context);
-    workers_ = std::make_unique<Workers>(
-        loop_, reaper_, outputs_, preloader_, logs_, std::move(plan),
-        [this](Failure failure) { session_.worker_failed(std::move(failure)); },
-        [this](message::Progress progress) { session_.report(std::move(progress)); });
+    WorkerReports reports{[this](Failure failure) { session_.worker_failed(std::move(failure)); },
+                          [this](message::Progress progress) { session_.report(std::move(progress)); }, sender()};
+    workers_ = std::make_unique<Workers>(loop_, reaper_, outputs_, preloader_, logs_, std::move(plan), std::move(reports));
     node_.release_driver();
     has_workers_.notify();
   }
@@ -350,7 +351,7 @@ class Agent {
       if (signals_.hear(*byte)) {
         on_stop_signal(*byte);
       } else if (*byte != sibling_agent_ended) {
-        if (workers_) workers_->forward(*byte);
+        pass_on(*byte);
       } else if (!session_.membership().history()) {
         give_up({exit_status::job_broken, "another node ended before the job had formed"});
       }
@@ -362,6 +363,12 @@ class Agent {
     kill_descendants();
     setup_.directories.remove();
     ::_exit(exit_status::job_broken);
+  }
+
+  void pass_on(int signal) {
+    if (!workers_) return;
+    workers_->forward(signal);
+    reporter_.publish(event::Notice{{signal_name(signal) + ": passed on to the workers", false}, false});
   }
 
   void on_stop_signal(int signal) {

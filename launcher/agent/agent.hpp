@@ -2,6 +2,7 @@
 
 #include "launcher/base/fd.hpp"
 #include "launcher/base/files.hpp"
+#include "launcher/diagnosis/catalogue.hpp"
 #include "launcher/model/placement.hpp"
 #include "launcher/process/console.hpp"
 #include "launcher/sdk/plugin.hpp"
@@ -31,6 +32,7 @@ struct AgentSetup {
   Fd keeper;
   Fd listener;
   Fd metrics;
+  const Catalogue& site_errors;
 };
 
 // Takes one node through the job, and exits with its status.

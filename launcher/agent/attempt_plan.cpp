@@ -3,6 +3,17 @@
 #include "launcher/inventory/devices.hpp"
 
 namespace gpulaunch {
+namespace {
+
+// A shell script or a container runtime could take a PYTHONPATH that we made for the user's, and drop its own.
+bool takes_hook(const WorkerContext& context, const Watching& watching) {
+  const auto& settings = context.settings;
+  return settings.watch && (settings.launch != Launch::program || watching.measures_progress ||
+                            !value_of(context.env, "PYTHONPATH").empty() ||
+                            fs::path(settings.entrypoint.front()).filename().string().starts_with("python"));
+}
+
+}  // namespace
 
 WorkerContext worker_context(const Node& node, const AttemptSetting& setting) {
   const auto& wiring = setting.wiring;
@@ -29,13 +40,19 @@ WorkerContext worker_context(const Node& node, const AttemptSetting& setting) {
           .answers_for_slurm = setting.answers_for_slurm};
 }
 
-AttemptPlan plan_attempt(const WorkerContext& context, const Node& node) {
+AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching) {
   AttemptPlan plan{.run_id = context.place.run_id,
                    .attempt = context.attempt,
                    .grace = from_seconds(context.settings.grace_seconds),
                    .alone_on_console = context.workers_on_machine == 1,
-                   .world_size = context.place.world_size,
-                   .master_port = context.master_port};
+                   .gpus = context.gpus * context.local_world_size / context.workers,
+                   .local_world_size = context.local_world_size};
+  plan.watch.measures_progress = watching.measures_progress;
+  plan.watch.attempt = context.attempt;
+  plan.watch.master_port = context.master_port;
+  plan.watch.world_size = context.place.world_size;
+  plan.watch.host = node.info().host;
+  if (!watching.scratch.empty() && takes_hook(context, watching)) plan.watch.hook_directory = watching.scratch / "watch";
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
     plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
                           context.first_local_rank + local_rank});

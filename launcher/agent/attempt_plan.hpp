@@ -17,7 +17,12 @@ struct AttemptSetting {
   bool answers_for_slurm = false;
 };
 
+struct Watching {
+  fs::path scratch;  // a private directory; empty where none could be made
+  bool measures_progress = false;
+};
+
 WorkerContext worker_context(const Node& node, const AttemptSetting& setting);
-AttemptPlan plan_attempt(const WorkerContext& context, const Node& node);
+AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching);
 
 }  // namespace gpulaunch

@@ -62,6 +62,8 @@ void set_verbosity(Verbosity verbosity) {
   if (verbosity == Verbosity::verbose) logger().lines.set_pattern("%n %T.%e: %v");
 }
 
+bool is_verbose() { return logger().lines.should_log(spdlog::level::debug); }
+
 Redirection::Redirection(Sink sink) : previous_(logger().sink->exchange(std::move(sink))) {}
 Redirection::~Redirection() { logger().sink->exchange(std::move(previous_)); }
 

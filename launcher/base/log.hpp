@@ -10,6 +10,7 @@ enum class Verbosity { quiet, normal, verbose };
 using Sink = std::function<void(std::string)>;
 
 void set_verbosity(Verbosity verbosity);
+bool is_verbose();
 
 // Sends the lines to a sink for as long as it lives. Otherwise they go to stderr, and are dropped if it stays blocked.
 class Redirection {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <system_error>
 #include <thread>
 #include "launcher/base/async.hpp"
 
@@ -34,6 +35,17 @@ Async<std::optional<Result>> call_blocking(Loop& loop, Work work, Instant deadli
   const std::function<void()> keep_result = [result, work] { *result = work(); };
   const bool in_time = co_await run_blocking(loop, keep_result, deadline);
   co_return in_time ? std::optional(std::move(*result)) : std::nullopt;
+}
+
+// The same, for work whose failure or delay only costs its result.
+template <class Result>
+Async<Result> try_blocking(Loop& loop, std::function<Result()> work, Duration timeout) {
+  try {
+    const auto result = co_await call_blocking(loop, work, Clock::now() + timeout);
+    co_return result.value_or(Result());
+  } catch (const std::system_error&) {
+    co_return Result();
+  }
 }
 
 // For work that does no I/O, and may take long. Even a cancelled caller waits for it, so it may use references.

@@ -37,6 +37,7 @@ constexpr auto option_table = std::to_array<Option>({
      "Give a silent node up after this long (60, if the job can restart or resize)"},
     {"hang-timeout", ours, job, "SECONDS",
      "After this long with no output or collective, show every rank's stack and fail"},
+    {"watch", ours, job, "on|off", "Put a hook into Python workers, to find the cause when one fails (on)"},
 
     {"check", ours, checks, "off|quick|full", "How much to prove before the entrypoint runs (quick)"},
     {"strict", ours, checks, "", "Let warnings stop the launch too"},

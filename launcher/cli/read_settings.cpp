@@ -73,13 +73,25 @@ void read_node_count(const Lookup& given, RendezvousSettings& settings) {
   if (const auto* count = settings.get_nodes ? nodes : nnodes) settings.nodes = to_node_count(*count);
 }
 
-void read_rdzv_conf(const Given& conf, RendezvousSettings& settings) {
+// Quotes survive where no shell takes them off, and torchrun never reads the values that they spoil.
+std::string unquoted(std::string_view value) {
+  value = trim(value);
+  const bool is_quoted = value.size() > 1 && value.front() == value.back() && contains("'\"", value.substr(0, 1));
+  return std::string(is_quoted ? value.substr(1, value.size() - 2) : value);
+}
+
+void read_rdzv_conf(const Given& conf, RendezvousSettings& settings, Strings& warnings) {
+  // All that torchrun's static and c10d backends read.
+  const Strings known{"timeout", "join_timeout", "last_call_timeout", "is_host", "store_type", "close_timeout",
+                      "heartbeat_timeout", "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "use_libuv", "rank"};
   std::map<std::string, Given> entries;
-  for (const auto& item : split_list(conf.value, ',')) {
+  for (const auto& item : split_list(unquoted(conf.value), ',')) {
     const auto equals = item.find('=');
     const std::string key(trim(item.substr(0, equals)));
-    const std::string value(equals == std::string::npos ? "" : trim(item.substr(equals + 1)));
+    const auto value = equals == std::string::npos ? "" : unquoted(item.substr(equals + 1));
     if (key.empty() || value.empty()) reject(conf, text("'{}' is not KEY=VALUE", item));
+    if (!has(known, key))
+      warnings.push_back(text("{}: the key '{}' has no effect{}", conf.place, key, did_you_mean(key, known)));
     entries[key] = {value, text("{} {}", conf.place, key), conf.source};
   }
   for (const auto* key : {"timeout", "join_timeout"}) {
@@ -116,10 +128,21 @@ std::string to_run_id(const Given& id) {
   return id.value;
 }
 
-RendezvousSettings read_rendezvous(const Lookup& given) {
+// Where the job would otherwise meet on loopback, without a word.
+void check_empty_addresses(const Lookup& given, const RendezvousSettings& settings, Strings& warnings) {
+  if (settings.nodes.max == 1 || settings.standalone || settings.local || settings.endpoint || settings.master_addr) return;
+  constexpr const char* problem = "the value is empty, so a shell variable is probably unset";
+  const auto* master = given.even_if_empty("master-addr");
+  if (master != nullptr && !settings.get_nodes && !settings.c10d)
+    throw UsageError(text("{}: {}. Every node needs the address of node rank 0", master->place, problem));
+  if (const auto* empty = master != nullptr ? master : given.even_if_empty("rdzv-endpoint"))
+    warnings.push_back(text("{}: {}. The job has no address to meet at but this machine's or a scheduler's", empty->place, problem));
+}
+
+RendezvousSettings read_rendezvous(const Lookup& given, Strings& warnings) {
   RendezvousSettings settings{.local = given.on("local"), .standalone = given.on("standalone")};
   read_node_count(given, settings);
-  if (const auto* conf = given("rdzv-conf")) read_rdzv_conf(*conf, settings);
+  if (const auto* conf = given("rdzv-conf")) read_rdzv_conf(*conf, settings, warnings);
   if (const auto* backend = given("rdzv-backend")) settings.c10d = lower(backend->value) == "c10d";
   if (const auto* endpoint = given("rdzv-endpoint"); endpoint != nullptr && !settings.standalone) {
     settings.endpoint = to_host_port(*endpoint);
@@ -148,6 +171,7 @@ RendezvousSettings read_rendezvous(const Lookup& given) {
       settings.store_clients.push_back(*subnet);
     }
   }
+  check_empty_addresses(given, settings, warnings);
   return settings;
 }
 
@@ -220,6 +244,11 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   if (const auto* count = given.even_if_empty("nproc-per-node")) read_worker_count(*count, settings);
   if (const auto* modules = given("preload"); modules != nullptr && all.mode == Mode::run)
     read_preload(*modules, settings, all.warnings);
+  if (const auto* watch = given("watch")) settings.watch = to_switch(*watch);
+  // After a flag, it may be that flag's value.
+  if (const auto& words = settings.entrypoint; words.size() > 1 && !words.back().empty() && trim(words.back()).empty() &&
+                                               (words.size() == 2 || !words[words.size() - 2].starts_with('-')))
+    all.warnings.push_back(text("the script's last argument is '{}'. {}", words.back(), cut_off_command_hint));
   if (const auto* role = given.even_if_empty("role")) settings.role = role->value;
   if (const auto* mode = given("numa-binding")) {
     settings.numa_binding = enum_named<NumaBinding>(to_choice(*mode, {"node", "socket", "exclusive", "core-complex"}));
@@ -333,6 +362,8 @@ void check_operands(const Lookup& given, const std::string& subcommand, Settings
   } else if (settings.tool == Tool::snapshot) {
     if (!has_one || operands.size() > 1) throw UsageError("gpulaunch snapshot takes one directory, after any flags");
     settings.snapshot_dir = operands.front();
+  } else if (settings.tool == Tool::status && has_one && parse_integer(operands.front())) {
+    throw UsageError("gpulaunch status asks this machine. For a Slurm job, run: " + slurm_status_command(operands.front()));
   } else if (!operands.empty()) {
     throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", subcommand, operands.front()));
   }
@@ -350,7 +381,7 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   Settings settings;
   settings.tool = enum_named<Tool>(arguments.subcommand).value_or(Tool::none);
   settings.mode = settings.tool != Tool::none ? Mode::env : enum_named<Mode>(arguments.subcommand).value_or(Mode::run);
-  settings.rendezvous = read_rendezvous(given);
+  settings.rendezvous = read_rendezvous(given, settings.warnings);
   read_host_sources(given, settings);
   if (const auto* file = given("token-file")) settings.token_file = *file;
   settings.rendezvous.reachable =

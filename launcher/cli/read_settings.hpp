@@ -39,4 +39,8 @@ struct Settings {
 Settings make_settings(Arguments arguments, Configuration configuration, const Environment& env);
 JobInfo job_info(const Settings& settings);
 
+inline std::string slurm_status_command(const std::string& job) {
+  return text("srun --jobid {} --overlap -N1 -n1 gpulaunch status", job);
+}
+
 }  // namespace gpulaunch

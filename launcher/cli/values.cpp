@@ -11,9 +11,21 @@ namespace {
 
 Given part_of(const Given& given, std::string value) { return {std::move(value), given.place, given.source}; }
 
+std::string suspect_the_shell(const Given& given) {
+  const auto& value = given.value;
+  if (given.source != Source::flag) return "";
+  if (value.empty() || (value.starts_with(':') && !value.starts_with("::")) || value.ends_with(':') || value.ends_with('='))
+    return ". A shell variable is probably unset";
+  if (trim(value).empty()) return text(". {}", cut_off_command_hint);
+  if (value.ends_with(".py")) return ". That looks like the script, so a shell variable before it is probably unset";
+  return contains(value, "$") ? ". No shell expanded that variable" : "";
+}
+
 }  // namespace
 
-void reject(const Given& given, const std::string& problem) { throw UsageError(text("{}: {}", given.place, problem)); }
+void reject(const Given& given, const std::string& problem) {
+  throw UsageError(text("{}: {}{}", given.place, problem, suspect_the_shell(given)));
+}
 
 int to_integer(const Given& given, int least, int most) {
   const auto number = parse_integer(trim(given.value));

@@ -8,6 +8,7 @@
 #include "launcher/inventory/devices.hpp"
 #include "launcher/net/connect.hpp"
 #include "launcher/net/socket.hpp"
+#include "launcher/placement/mistakes.hpp"
 #include "launcher/placement/slurm.hpp"
 #include "launcher/placement/starters.hpp"
 #include "launcher/process/keeper.hpp"
@@ -135,8 +136,9 @@ Fd listen_for_metrics(const Settings& settings, const Placement& placement, cons
 int keep_nodes(const Settings& settings, Placement placement, const std::vector<BuiltinPlugin>& builtins,
                const Environment& env, Fd control) {
   check_destinations(settings);
+  const auto site_errors = read_site_errors(settings.site_dir);
   Keeper keeper({settings.workers.stop_signals, settings.workers.grace_seconds}, std::move(control));
-  if (placement.local_nodes > 1) log::info(text("running all {} nodes on this machine", placement.local_nodes));
+  if (placement.local_nodes > 1) log::debug(text("running all {} nodes on this machine", placement.local_nodes));
   for (const auto& warning : settings.warnings) log::warn(warning);
 
   Fd listener =
@@ -159,7 +161,8 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
                  directories,
                  std::move(*link),
                  std::exchange(listener, {}),
-                 std::exchange(metrics, {})});
+                 std::exchange(metrics, {}),
+ site_errors});
     listener.reset();
     metrics.reset();
   }
@@ -186,6 +189,7 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   auto placement = place(settings.mode, rendezvous, here);
   if (settings.workers.exec && placement.local_nodes > 1)
     throw UsageError("--exec makes this process one node's entrypoint, so it cannot start several nodes");
+  look_for_mistakes(rendezvous, env, settings.checks.policy.ignored, placement);
   respect_nohup(settings.workers.stop_signals);
 
   if (rendezvous.token.empty() && (placement.starter != Starter::none || placement.one_machine))
@@ -203,6 +207,7 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
     return placement.starter == Starter::srun ? start_with_srun(order) : start_over_ssh(order);
   }
   env.erase(token_variable);
+  if (rendezvous.get_nodes && !settings.output.prefix_template) settings.output.prefix_template = "[${role_name}${rank}]:";
   settle_address(placement, rendezvous, env);
   default_worker_count(settings.workers, placement, invocation.over_ssh);
   return keep_nodes(settings, placement, builtins, env, std::move(invocation.control));

@@ -100,9 +100,11 @@ std::string show_status(const Settings& settings, const Environment& env) {
     }
     return dump_json({{"version", 1}, {"jobs", all}}, 2) + '\n';
   }
-  if (jobs.empty())
-    return endpoint ? "No job is there\n"
-                    : "No job of yours has its server on this machine. For another, give --rdzv-endpoint\n";
+  if (jobs.empty() && endpoint) return "No job is there\n";
+  if (jobs.empty()) {
+    return text("No job of yours has its server on this machine. For another, give --rdzv-endpoint{}\n",
+                find_on_path("srun", env) ? ". For a Slurm job: " + slurm_status_command("ID") : "");
+  }
   return join(collect(jobs, describe_view), "\n");
 }
 

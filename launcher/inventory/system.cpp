@@ -11,6 +11,7 @@
 #include "launcher/inventory/rdma_ports.hpp"
 #include "launcher/inventory/script.hpp"
 #include "launcher/inventory/snapshot.hpp"
+#include "launcher/model/settings.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -33,6 +34,15 @@ std::map<std::string, UserSetting> read_nccl_conf(const Tree& tree, const Enviro
   return settings;
 }
 
+std::string suspect_the_typing(const std::string& name) {
+  if (trim(name).empty() || name.starts_with(" -")) return cut_off_command_hint;
+  if (name.ends_with('\r')) return "It ends in a carriage return: save the shell script with Unix line endings";
+  const auto starts_with = [&](std::string_view letter) { return name.starts_with(letter); };
+  if (std::ranges::any_of(std::array{"\u2013", "\u2014", "\u00a0"}, starts_with))
+    return "It starts with a typeset dash or space, as text from a web page has: type that flag again";
+  return "";
+}
+
 std::optional<EntrypointProblem> check_program(const std::string& program, const Environment& env) {
   if (!contains(program, "/")) {
     if (find_on_path(program, env)) return std::nullopt;
@@ -47,6 +57,10 @@ std::optional<EntrypointProblem> check_program(const std::string& program, const
 
 std::optional<EntrypointProblem> check_entrypoint(const SystemQuery& query, const PythonEnvironment& python,
                                                   const Environment& env) {
+  if (const auto& name = query.program.empty() ? query.script : query.program; !name.empty() && !path_exists(name)) {
+    if (const auto hint = suspect_the_typing(name); !hint.empty())
+      return EntrypointProblem{exit_status::not_found, text("the script '{}' was not found. {}", name, hint)};
+  }
   if (!query.program.empty()) return check_program(query.program, env);
   if (!query.script.empty() && !path_exists(query.script)) {
     const auto hint = find_on_path(query.script, env)

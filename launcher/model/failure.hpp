@@ -3,6 +3,7 @@
 #include <string>
 
 #include "launcher/base/json.hpp"
+#include "launcher/base/text.hpp"
 
 namespace gpulaunch {
 
@@ -17,6 +18,21 @@ enum class FailureKind {
 };
 GPULAUNCH_JSON_ENUM(FailureKind, "lost_node", "killed", "error", "hang", "unfinished_error", "communication")
 
+enum class Confidence { certain, likely, unknown };
+GPULAUNCH_JSON_ENUM(Confidence, "certain", "likely", "unknown")
+
+// Why a failure happened, and what that rests on.
+struct Diagnosis {
+  std::string id;
+  Confidence confidence = Confidence::unknown;
+  std::string cause;
+  std::string cure;
+  Strings evidence;
+  std::vector<int> ranks;  // at fault, where the failed worker is their victim
+  std::string host;        // of the first of them
+};
+GPULAUNCH_JSON(Diagnosis, id, confidence, cause, cure, evidence, ranks, host)
+
 struct Failure {
   FailureKind kind = FailureKind::error;
   std::string host;
@@ -29,8 +45,18 @@ struct Failure {
   std::string exception;  // "Type: text", where there is one
   std::string output;     // the traceback, or the last lines of stderr
   std::string error_file;
+  std::optional<Diagnosis> diagnosis;
 };
-GPULAUNCH_JSON(Failure, kind, host, rank, local_rank, pid, status, signal, detail, exception, output, error_file)
+GPULAUNCH_JSON(Failure, kind, host, rank, local_rank, pid, status, signal, detail, exception, output, error_file,
+               diagnosis)
+
+// One cause of a job's restarts.
+struct RepeatedFailure {
+  int attempt = 0;  // the first that it ended
+  int times = 1;
+  Failure failure;
+};
+GPULAUNCH_JSON(RepeatedFailure, attempt, times, failure)
 
 // Why the entrypoint cannot start on this node.
 struct EntrypointProblem {

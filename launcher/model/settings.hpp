@@ -13,6 +13,8 @@ inline constexpr int max_nodes_in_job = 65536;
 inline constexpr int max_workers_on_node = 4096;
 inline constexpr int default_master_port = 29500;
 inline constexpr int default_rendezvous_port = 29400;
+inline constexpr const char* cut_off_command_hint =
+    "A space or a carriage return after a backslash makes such an argument, and cuts off the rest of the command";
 inline constexpr const char* token_variable = "GPULAUNCH_TOKEN";
 
 struct NodeCount {
@@ -71,6 +73,7 @@ struct WorkerSettings {
   std::string signals_text = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   std::vector<int> stop_signals;
   double grace_seconds = 30;
+  bool watch = true;
 };
 
 // Which of a worker's streams a flag selects: 1 is stdout, 2 is stderr.
@@ -86,7 +89,7 @@ struct OutputSettings {
   std::string log_dir;
   StreamChoice redirects;
   StreamChoice tee;
-  std::string prefix_template = "[${role_name}${local_rank}]:";
+  std::optional<std::string> prefix_template;
   std::set<int> local_ranks;  // on the console; empty for all
   std::set<int> ranks;
   Strings stdout_filters;

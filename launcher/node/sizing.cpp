@@ -120,6 +120,14 @@ NodeSize size_node(const WorkerSettings& settings, const Placement& placement, L
   return size;
 }
 
+Findings judge_worker_count(const NodeSize& size) {
+  const auto gpus = std::ssize(size.share.own);
+  if (gpus == 0 || size.workers <= gpus || find_by(size.findings, &Finding::id, "launcher.gpus_shared") != nullptr) return {};
+  return {{"launcher.too_few_gpus", Severity::warning,
+           text("this node has {} and {}", counted(size.workers, "worker"), counted(gpus, "GPU")),
+           "lower --nproc-per-node, unless the workers share GPUs on purpose. NCCL allows only one rank on a GPU"}};
+}
+
 void check_workers_fit(const WorkerSettings& settings, int workers, int gpus, const Environment& env) {
   if (settings.per == WorkersPer::gpu && gpus == 0) {
     throw LaunchError(exit_status::check_failed, "--nproc-per-node is gpu, and CUDA finds no GPU");

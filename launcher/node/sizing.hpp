@@ -29,5 +29,7 @@ NodeSize size_node(const WorkerSettings& settings, const Placement& placement, L
 
 // Throws LaunchError when the settings ask for GPUs that are not there.
 void check_workers_fit(const WorkerSettings& settings, int workers, int gpus, const Environment& env);
+// For a job that uses NCCL.
+Findings judge_worker_count(const NodeSize& size);
 
 }  // namespace gpulaunch

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "launcher/base/text.hpp"
+#include "launcher/model/evidence.hpp"
 #include "launcher/model/failure.hpp"
 
 namespace gpulaunch {
@@ -58,6 +59,7 @@ struct Terms {
   double hang_seconds = 0;
   bool server_is_standalone = false;
   std::string release;
+  bool takes_evidence = false;
 
   [[nodiscard]] bool can_regroup() const {
     return command == "run" && (max_restarts > 0 || min_nodes < max_nodes || spares > 0);
@@ -114,6 +116,7 @@ struct Join {
   std::optional<Rejoin> rejoin;
   std::int64_t sent_at = 0;  // by its own clock
   Strings command_digests;   // of the command as it was typed, and with the entrypoint's whole path
+  std::string rank_doubt;    // why its rank may be a slip, where no other node could come in its place
 };
 
 // How a node's workers are doing.
@@ -123,6 +126,7 @@ struct Progress {
   double waiting_seconds = 0;  // for which one has been connected to the store
   std::vector<int> absent;     // ranks that never were
   std::vector<int> stopped;
+  std::string futile_wait;  // a warning
 };
 
 struct Ping {
@@ -190,17 +194,11 @@ struct Signalled {
   bool kill = false;
 };
 
-struct RankTrace {
-  int rank = 0;
-  std::string stack;             // of the main thread, innermost last; or why there is none
-  std::int64_t collectives = 0;  // that it has started
-  std::string last_collective;
-};
-
-struct Traces {
+struct Evidence {
   int attempt = 0;
-  std::vector<RankTrace> ranks;
+  std::vector<RankEvidence> ranks;
   std::string nccl_status;
+  bool is_asked_for = true;  // false for a worker's own, ahead of its WorkerFailed
 };
 
 // The node cannot go on, for a fault of its own. It closes its connection once its workers are gone.
@@ -209,7 +207,7 @@ struct Quit {
 };
 
 using ToServer = std::variant<Join, Ping, SpareReady, Offer, Result, OpenRound, Verdict, WorkerFailed, WorkersGone,
-                              Signalled, Traces, Quit>;
+                              Signalled, Evidence, Quit>;
 
 struct Refused {
   std::string reason;
@@ -304,9 +302,12 @@ struct Start {
   History history;
 };
 
-// Asks for Traces.
-struct CollectTraces {
+// Asks for Evidence.
+struct CollectEvidence {
   int attempt = 0;
+  double seconds = 0;  // for which the server waits
+  bool with_collectives = false;
+  bool with_nccl_status = false;
 };
 
 struct Stop {
@@ -323,10 +324,12 @@ struct End {
   std::optional<Failure> failure;
   bool told_by_another = false;  // that shares this node's console
   bool left_out = false;         // and the job goes on
+  std::vector<RepeatedFailure> causes;  // after restarts: each distinct one, first one first
+  int spent_restarts = 0;               // when they ran out
 };
 
 using ToAgent = std::variant<Refused, Admitted, Pong, Evicted, Waiting, Notice, Spare, Regroup, Assigned, Lead, Task,
-                             Offers, Halt, Results, Checked, Start, CollectTraces, Stop, End>;
+                             Offers, Halt, Results, Checked, Start, CollectEvidence, Stop, End>;
 
 // For gpulaunch status.
 struct NodeView {

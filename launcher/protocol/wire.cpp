@@ -9,14 +9,14 @@ GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
 GPULAUNCH_JSON(Hello, run_id, member, dial)
 GPULAUNCH_JSON(Welcome, run_id, standalone, release)
 GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
-               server_rank, spares, all_were_started, lease_seconds, hang_seconds, release)
+               server_rank, spares, all_were_started, lease_seconds, hang_seconds, release, takes_evidence)
 GPULAUNCH_JSON(History, instance, attempt, restarts)
 GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
                server_host, max_restarts, group_rank, groups, history)
 GPULAUNCH_JSON(Rejoin, history, last_rank, place, working, was_stopped, lease_holds)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
-               shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests)
-GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped)
+               shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests, rank_doubt)
+GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped, futile_wait)
 GPULAUNCH_JSON(Ping, sent_at, progress)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)
@@ -26,8 +26,7 @@ GPULAUNCH_JSON(Verdict, status, reason, run, exclude, store, payload, formation,
 GPULAUNCH_JSON(WorkerFailed, attempt, failure)
 GPULAUNCH_JSON(WorkersGone, attempt)
 GPULAUNCH_JSON(Signalled, signal, kill)
-GPULAUNCH_JSON(RankTrace, rank, stack, collectives, last_collective)
-GPULAUNCH_JSON(Traces, attempt, ranks, nccl_status)
+GPULAUNCH_JSON(Evidence, attempt, ranks, nccl_status, is_asked_for)
 GPULAUNCH_JSON(Quit, reason)
 GPULAUNCH_JSON(Refused, reason)
 GPULAUNCH_JSON(Admitted, sent_at, lease_seconds, hang_seconds, may_rejoin)
@@ -45,9 +44,9 @@ GPULAUNCH_JSON(Halt, round)
 GPULAUNCH_JSON(Results, groups)
 GPULAUNCH_JSON(Checked, payload)
 GPULAUNCH_JSON(Start, history)
-GPULAUNCH_JSON(CollectTraces, attempt)
+GPULAUNCH_JSON(CollectEvidence, attempt, seconds, with_collectives, with_nccl_status)
 GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
-GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out)
+GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out, causes, spent_restarts)
 GPULAUNCH_JSON(NodeView, host, state, node_rank, first_rank, workers)
 GPULAUNCH_JSON(JobView, id, phase, attempt, restarts, nodes, last_failure, payload)
 
@@ -59,10 +58,10 @@ namespace {
 // In the order of the variants' alternatives.
 constexpr auto to_server_names =
     std::to_array<std::string_view>({"join", "ping", "spare_ready", "offer", "result", "open_round", "verdict",
-                                     "worker_failed", "workers_gone", "signalled", "traces", "quit"});
+                                     "worker_failed", "workers_gone", "signalled", "evidence", "quit"});
 constexpr auto to_agent_names = std::to_array<std::string_view>(
     {"refused", "admitted", "pong", "evicted", "waiting", "notice", "spare", "regroup", "assigned", "lead", "task",
-     "offers", "halt", "results", "checked", "start", "collect_traces", "stop", "end"});
+     "offers", "halt", "results", "checked", "start", "collect_evidence", "stop", "end"});
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 

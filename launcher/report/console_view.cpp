@@ -1,11 +1,21 @@
 #include "launcher/report/console_view.hpp"
 
+#include <ctime>
+
 #include "launcher/base/log.hpp"
+#include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/report/text_report.hpp"
 
 namespace gpulaunch {
 namespace {
+
+std::string time_of_day() {
+  const auto now = std::time(nullptr);
+  std::tm local{};
+  ::localtime_r(&now, &local);
+  return text("{:02}:{:02}:{:02}", local.tm_hour, local.tm_min, local.tm_sec);
+}
 
 void show(const event::Waiting& waiting, const LaunchState& state) {
   if (state.prints) log::info("waiting: " + waiting.who_is_here);
@@ -15,14 +25,32 @@ void show(const event::Spare& /*spare*/, const LaunchState& state) {
   log::info(text("{} waits as a spare", state.shares_console ? state.host : "this node"));
 }
 
+// The job, what was proved, and the first note.
+Strings describe_healthy_launch(const Findings& findings, const LaunchState& state) {
+  Strings lines{describe_job(state, state.runs_python)};
+  auto proofs = describe_checks(state);
+  std::erase_if(proofs, [](const std::string& line) { return !line.starts_with("network: ") && !line.starts_with("health: "); });
+  auto notes = collect(describe_findings(findings, state), &ReportLine::words);
+  std::erase_if(notes, [](const std::string& line) { return line.starts_with(' '); });
+  append(lines, proofs.size() + (notes.empty() ? 0 : 1) > 2 ? Strings{join(proofs, ". ")} : proofs);
+  if (!notes.empty())
+    lines.push_back(notes.front() + (notes.size() > 1 ? text("; --verbose shows {} more", notes.size() - 1) : ""));
+  return lines;
+}
+
 void show(const event::Checked& checked, const LaunchState& state) {
   if (!state.prints || state.mode != Mode::run) return;
-  if (!checked.report.checks_repeat && !checked.report.earlier_checks_stand) {
-    log::info(describe_job(state, state.runs_python));
-    for (const auto& line : describe_checks(state)) log::info(line);
-    for (const auto& line : describe_variables(state)) log::debug(line);
+  const auto& findings = checked.report.findings;
+  if (checked.report.checks_repeat || checked.report.earlier_checks_stand) return show_findings(findings, state);
+  const auto is_alarm = [](const Finding& finding) { return finding.severity <= Severity::warning; };
+  if (!log::is_verbose() && std::ranges::none_of(findings, is_alarm)) {
+    for (const auto& line : describe_healthy_launch(findings, state)) log::info(line);
+    return;
   }
-  show_findings(checked.report.findings, state);
+  log::info(describe_job(state, state.runs_python));
+  for (const auto& line : describe_checks(state)) log::info(line);
+  for (const auto& line : describe_variables(state)) log::debug(line);
+  show_findings(findings, state);
 }
 
 void show(const event::Found& found, const LaunchState& state) {
@@ -31,7 +59,7 @@ void show(const event::Found& found, const LaunchState& state) {
 
 void show(const event::Started& started, const LaunchState& state) {
   if (state.prints && state.attempts == 1 && started.limits_threads)
-    log::info("OMP_NUM_THREADS is 1, since the workers share this machine; set it yourself to change that");
+    log::debug("OMP_NUM_THREADS is 1, since the workers share this machine; set it yourself to change that");
 }
 
 void show(const event::Notice& heard, const LaunchState& state) {
@@ -41,14 +69,14 @@ void show(const event::Notice& heard, const LaunchState& state) {
 }
 
 void show(const event::Stopping& stopping, const LaunchState& state) {
-  if (state.prints && !stopping.by_own_signal) log::info("stopping the workers: " + stopping.order.reason);
+  if (state.prints && !stopping.by_own_signal) log::info(text("stopping the workers: {} (at {})", stopping.order.reason, time_of_day()));
 }
 
 void show(const event::Regrouping& regrouping, const LaunchState& state) {
   const auto& regroup = regrouping.regroup;
   if (!state.prints || regroup.reason.empty()) return;
   for (const auto& line : regroup.after ? describe_failure(*regroup.after) : Strings()) log::error(line);
-  log::error(regroup.reason);
+  log::error(text("{} (at {})", regroup.reason, time_of_day()));
 }
 
 void show(const event::Ended& ended, const LaunchState& state) {

@@ -15,7 +15,8 @@ Json json_report(const LaunchState& state) {
               {"inventory", state.inventory},
               {"status", nullptr},
               {"reason", nullptr},
-              {"failure", nullptr}};
+              {"failure", nullptr},
+ {"causes", Json::array()}};
   if (const auto& place = state.place) {
     report["node"]["rank"] = place->node_rank;
     report["job"] = {{"id", place->run_id}, {"nodes", place->nodes}, {"world_size", place->world_size}};
@@ -24,6 +25,7 @@ Json json_report(const LaunchState& state) {
     report["status"] = ending->status;
     report["reason"] = ending->reason;
     report["failure"] = ending->failure;
+    report["causes"] = ending->causes;
   }
   return report;
 }

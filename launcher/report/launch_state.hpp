@@ -15,6 +15,7 @@ struct LaunchState {
   bool runs_python = false;
   bool shares_console = false;  // with the other nodes that one command started
   bool prints = true;           // of those, one does it for all
+  bool is_one_machine = false;
 
   NodePhase phase = NodePhase::waiting;
   int workers = 0;

@@ -1,6 +1,7 @@
 #include "launcher/report/text_report.hpp"
 
 #include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/ranks.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -37,6 +38,32 @@ std::string section(const std::string& title, const Strings& lines) {
   return out;
 }
 
+std::string headline_of(const Failure& failure) {
+  if (failure.kind == FailureKind::lost_node) return text("the job lost the node {}: {}", failure.host, failure.detail);
+  if (failure.kind == FailureKind::hang) return "the job hung: " + failure.detail;
+  const auto worker =
+      text("rank {} on {} (local rank {}, pid {})", failure.rank, failure.host, failure.local_rank, failure.pid);
+  const auto diagnosis = failure.diagnosis.value_or(Diagnosis());
+  if (!diagnosis.ranks.empty()) {
+    return text("the job failed because of {}{} on {}: {} {}", name_ranks(diagnosis.ranks),
+                diagnosis.ranks.size() > 1 ? ", the first" : "", diagnosis.host, worker, failure.detail);
+  }
+  if (failure.kind != FailureKind::communication || diagnosis.confidence != Confidence::unknown)
+    return text("the job failed: {} {}", worker, failure.detail);
+  return text("the job failed, and the cause is unknown: every worker that failed had lost contact with a peer. "
+              "The first was {}, which {}",
+              worker, failure.detail);
+}
+
+std::string summary_of(const Failure& failure) {
+  if (failure.kind == FailureKind::lost_node) return text("lost {}: {}", failure.host, failure.detail);
+  const auto cause = failure.diagnosis.value_or(Diagnosis()).cause;
+  if (failure.kind == FailureKind::hang || failure.kind == FailureKind::communication)
+    return cause.empty() ? headline_of(failure) : cause;
+  return text("rank {} on {} {}{}{}", failure.rank, failure.host, failure.detail,
+              failure.exception.empty() ? "" : ": " + failure.exception, cause.empty() ? "" : text(" ({})", cause));
+}
+
 }  // namespace
 
 std::vector<SharedFinding> merge_by_node(const Findings& findings) {
@@ -58,7 +85,8 @@ std::vector<SharedFinding> merge_by_node(const Findings& findings) {
 std::string describe_job(const LaunchState& state, bool with_python) {
   const auto place = state.place.value_or(message::Assigned());
   const auto& python = state.inventory.python.executable;
-  return text("{} on {}{}", counted(place.world_size, "worker"), counted(place.nodes, "node"),
+  return text("{} on {}{}{}", counted(place.world_size, "worker"), counted(place.nodes, "node"),
+              state.is_one_machine && place.nodes > 1 ? ", all on this machine" : "",
               with_python && !python.empty() ? ", under " + python : "");
 }
 
@@ -100,25 +128,31 @@ std::vector<ReportLine> describe_findings(const Findings& findings, const Launch
 }
 
 Strings describe_failure(const Failure& failure) {
-  if (failure.kind == FailureKind::lost_node)
-    return {text("the job lost the node {}: {}", failure.host, failure.detail)};
-  const auto worker =
-      text("rank {} on {} (local rank {}, pid {})", failure.rank, failure.host, failure.local_rank, failure.pid);
-  Strings lines{
-      failure.kind == FailureKind::communication
-          ? text("the job failed, and the cause is unknown: every worker that failed had lost contact with a peer. "
-                 "The first was {}, which {}",
-                 worker, failure.detail)
-          : text("the job failed: {} {}", worker, failure.detail)};
-  if (failure.kind == FailureKind::hang) lines = {"the job hung: " + failure.detail};
+  Strings lines{headline_of(failure)};
+  if (const auto& diagnosis = failure.diagnosis) {
+    if (!diagnosis->cause.empty())
+      lines.push_back(text("  {}cause: {} [{}]", diagnosis->confidence == Confidence::certain ? "" : "likely ",
+                           diagnosis->cause, diagnosis->id));
+    if (!diagnosis->cure.empty()) lines.push_back("  fix: " + diagnosis->cure);
+    for (const auto& line : diagnosis->evidence) lines.push_back("  - " + line);
+  }
+  if (failure.kind == FailureKind::killed && !failure.output.empty())
+    lines.emplace_back("  its last output, which may have nothing to do with it:");
   for (const auto& line : split(failure.output, '\n')) lines.push_back("  | " + line);
   if (!failure.error_file.empty()) lines.push_back("  error file: " + failure.error_file);
   return lines;
 }
 
 Strings describe_ending(const message::End& ending) {
-  if (ending.failure) return describe_failure(*ending.failure);
-  return ending.reason.empty() ? Strings() : Strings{ending.reason};
+  auto lines = ending.failure ? describe_failure(*ending.failure) : Strings(ending.reason.empty() ? 0 : 1, ending.reason);
+  if (ending.causes.empty()) return lines;
+  lines.push_back(text("{}. The attempts ended like this, first one first:",
+                       ending.spent_restarts > 0 ? text("the restarts ran out (--max-restarts {})", ending.spent_restarts)
+                                                 : "the job had restarted"));
+  for (const auto& [attempt, times, failure] : ending.causes) {
+    lines.push_back(text("  attempt {}{}: {}", attempt, times > 1 ? text(" and {} more", times - 1) : "", summary_of(failure)));
+  }
+  return lines;
 }
 
 Strings describe_cause(const LaunchState& state) {

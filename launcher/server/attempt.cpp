@@ -4,13 +4,17 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/diagnosis/cause.hpp"
 
 namespace gpulaunch {
 namespace {
 
 // Beyond the grace period: SIGKILL, the wait for it, and the answer.
 constexpr auto teardown_margin = 20s;
-constexpr auto traces_time = 15s;
+// For the evidence. A crash needs only the stacks, and must reach the console within a second.
+constexpr double crash_evidence_seconds = 0.4;
+constexpr double wait_evidence_seconds = 2;
+constexpr double hang_evidence_seconds = 15;
 
 // The first exit is often a victim's. The less a failure explains, the longer we listen for a better one.
 Duration listening_time(FailureKind kind) {
@@ -30,14 +34,15 @@ Duration listening_time(FailureKind kind) {
 
 std::string reason_to_stop(const Failure& cause) {
   if (cause.kind == FailureKind::hang) return "the job hangs";
-  return cause.kind == FailureKind::lost_node ? text("lost {}", cause.host)
-                                              : text("rank {} on {} failed", cause.rank, cause.host);
+  if (cause.kind == FailureKind::lost_node) return text("lost {}", cause.host);
+  return text("rank {} on {} {}{}", cause.rank, cause.host,
+              cause.kind == FailureKind::communication ? "lost contact with its peers, and " : "", cause.detail);
 }
 
 }  // namespace
 
 Attempt::Attempt(const message::Terms& terms, Members& members, Outbox& outbox, int number, int unclaimed, Instant now)
-    : terms_(terms), members_(members), outbox_(outbox), summary_{number}, unclaimed_(unclaimed), hang_(number, now) {
+    : terms_(terms), members_(members), outbox_(outbox), summary_{number}, unclaimed_(unclaimed), started_(now), progress_(number, now) {
   if (unclaimed == 0) busy_ = {members.order().begin(), members.order().end()};
 }
 
@@ -58,15 +63,20 @@ void Attempt::give_up_claims(Instant now) {
          now);
 }
 
-void Attempt::take(MemberId from, message::Traces traces) {
-  if (traces.attempt == number() && owing_traces_ && owing_traces_->erase(from) > 0)
-    hang_.add(members_.join_of(from).host, std::move(traces));
+void Attempt::take(MemberId from, message::Evidence evidence) {
+  if (evidence.attempt == number() && busy_.contains(from) && (state_ != State::stopping || !evidence.is_asked_for))
+    inquiry_.take(from, std::move(evidence));
 }
 
 void Attempt::worker_failed(MemberId from, Failure failure, Instant now) {
   // Workers lose their peers when those were told to stop a moment sooner.
-  if (busy_.contains(from) && (summary_.plan.empty() || failure.kind != FailureKind::communication))
-    record(std::move(failure), now);
+  if (!busy_.contains(from) || (!summary_.plan.empty() && failure.kind == FailureKind::communication)) return;
+  if (terms_.takes_evidence && state_ != State::stopping) {
+    const bool compares_calls = needs_collectives(failure);
+    inquiry_.ask(busy_, {number(), compares_calls ? wait_evidence_seconds : crash_evidence_seconds, compares_calls},
+                 outbox_, now);
+  }
+  record(std::move(failure), now);
 }
 
 // A node whose workers have finished takes nothing with it, and one lost during a stop did not cause that stop, unless
@@ -95,9 +105,15 @@ void Attempt::signalled(MemberId from, message::Signalled report, const std::opt
     stop(leaving ? SIGTERM : report.signal, kills, text("{} received {}", host, signal), now);
 }
 
+void Attempt::workers_ended(MemberId member, Instant now) {
+  if (busy_.contains(member) && state_ != State::stopping && terms_.takes_evidence)
+    inquiry_.node_finished(members_.place_of(member), members_.join_of(member), now);
+  workers_gone(member);
+}
+
 void Attempt::workers_gone(MemberId member) {
   busy_.erase(member);
-  if (owing_traces_) owing_traces_->erase(member);
+  if (state_ != State::stopping) inquiry_.excuse(member);
 }
 
 void Attempt::stop_as_planned(const std::string& plan, Instant now) {
@@ -115,37 +131,45 @@ void Attempt::watch(Instant now) {
   grow_at_ = ready == 0 || room == 0
                  ? never
                  : std::min(grow_at_, now + from_seconds(ready >= room ? 0 : terms_.last_call_seconds));
-  if (now >= grow_at_ && !owing_traces_)
+  if (now >= grow_at_ && !inquiry_.has_asked())
     stop_as_planned(text("the job grows by {}", counted(std::min(ready, room), "node")), now);
 }
 
 void Attempt::watch_for_a_hang(Instant now) {
   const Timing timing(terms_.lease_seconds);
-  for (const auto& warning : hang_.take_warnings(members_.roster(), busy_)) members_.send_all(message::Notice{warning});
+  for (const auto& warning : progress_.take_warnings(members_.roster(), busy_)) members_.send_all(message::Notice{warning});
   // A node that we do not hear may be making progress, and is the lease's business.
   const bool hears_all =
       unclaimed_ == 0 &&
       (!timing.has_lease() || std::ranges::none_of(busy_, [this](MemberId id) { return members_.is_silent(id); }));
   const bool hangs = terms_.hang_seconds > 0 && hears_all &&
-                     now >= hang_.last_progress() + from_seconds(terms_.hang_seconds) + 2 * timing.heartbeat;
-  if (!hangs || owing_traces_) return;
-  owing_traces_ = busy_;
-  deadline_ = now + traces_time;
-  for (const auto id : busy_) outbox_.send(id, message::CollectTraces{number()});
+                     now >= progress_.last_progress() + from_seconds(terms_.hang_seconds) + 2 * timing.heartbeat;
+  if (hangs) inquiry_.ask(busy_, {number(), hang_evidence_seconds, true, true}, outbox_, now);
 }
 
 void Attempt::tick(Instant now) {
   if (busy_.empty()) return;
-  if (is_running() && owing_traces_ && (owing_traces_->empty() || now >= deadline_)) {
-    const auto unheard = collect(*owing_traces_, [this](MemberId id) { return members_.join_of(id).host; });
-    record(hang_.describe_hang(terms_.hang_seconds, unheard), now);
+  if (is_running() && inquiry_.has_asked() && inquiry_.is_over(now)) {
+    record({.kind = FailureKind::hang,
+            .status = exit_status::job_broken,
+            .detail = text("no worker made progress for {:g} s", terms_.hang_seconds)},
+           now);
   }
-  if (state_ == State::failing && now >= deadline_ && summary_.cause)
-    stop(SIGTERM, false, reason_to_stop(*summary_.cause), now);
+  const auto& cause = summary_.cause;
+  if (state_ == State::failing && now >= deadline_ && cause &&
+      (inquiry_.is_over(now) || cause->kind == FailureKind::lost_node))
+    stop(SIGTERM, false, reason_to_stop(*cause), now);
+}
+
+Attempt::Summary Attempt::conclude() const {
+  auto summary = summary_;
+  if (summary.cause) summary.cause = find_cause(std::move(*summary.cause), inquiry_.evidence(members_));
+  return summary;
 }
 
 Instant Attempt::next_tick(Instant now) const {
-  return std::min(deadline_ > now ? deadline_ : never, grow_at_ > now ? grow_at_ : never);
+  const auto if_ahead = [now](Instant due) { return due > now ? due : never; };
+  return std::min({if_ahead(deadline_), if_ahead(grow_at_), if_ahead(inquiry_.deadline())});
 }
 
 std::optional<MemberId> Attempt::overdue(Instant now) const {
@@ -155,6 +179,7 @@ std::optional<MemberId> Attempt::overdue(Instant now) const {
 void Attempt::record(Failure failure, Instant now) {
   if (is_running()) {
     state_ = State::failing;
+    summary_.lasted = now - started_;
     deadline_ = never;
   }
   if (state_ == State::failing) deadline_ = std::min(deadline_, now + listening_time(failure.kind));

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/server/hang.hpp"
-#include "launcher/server/members.hpp"
+#include "launcher/server/inquiry.hpp"
+#include "launcher/server/progress.hpp"
 
 namespace gpulaunch {
 
@@ -16,6 +16,7 @@ class Attempt {
     std::optional<Failure> cause;
     std::string plan;  // why it was stopped, when nothing had failed
     std::map<MemberId, message::End> leavers;
+    Duration lasted = Duration::max();  // until its first failure
   };
 
   // `unclaimed` ranks are those whose nodes a restarted server has not yet heard from.
@@ -25,12 +26,15 @@ class Attempt {
   bool claim(MemberId id, const message::Assigned& place);
   void give_up_claims(Instant now);
 
-  void hear(MemberId from, message::Progress progress, Instant now) { hang_.hear(from, std::move(progress), now); }
-  void take(MemberId from, message::Traces traces);
+  void hear(MemberId from, message::Progress progress, Instant now) { progress_.hear(from, std::move(progress), now); }
+  void take(MemberId from, message::Evidence evidence);
+  void take(std::vector<AwaitedKey> keys) { inquiry_.take(std::move(keys)); }
   void worker_failed(MemberId from, Failure failure, Instant now);
   void node_failed(MemberId member, Failure loss, Instant now);
   // A member has had a signal. With `leaving` it goes alone, and gets that ending; without, the whole job stops.
   void signalled(MemberId from, message::Signalled report, const std::optional<message::End>& leaving, Instant now);
+  // The member itself says that they have ended.
+  void workers_ended(MemberId member, Instant now);
   void workers_gone(MemberId member);
   void stop_as_planned(const std::string& plan, Instant now);
 
@@ -47,6 +51,8 @@ class Attempt {
   [[nodiscard]] const std::set<MemberId>& busy() const { return busy_; }
   [[nodiscard]] const std::optional<message::Stop>& stop_order() const { return stop_; }
   [[nodiscard]] const Summary& summary() const { return summary_; }
+  // The same, with the cause behind its failure.
+  [[nodiscard]] Summary conclude() const;
 
  private:
   enum class State { running, failing, stopping };
@@ -60,12 +66,13 @@ class Attempt {
   Outbox& outbox_;
   Summary summary_;
   State state_ = State::running;
-  Instant deadline_ = never;  // of the state, or for the traces
+  Instant deadline_ = never;  // of the state
   Instant grow_at_ = never;
   std::set<MemberId> busy_;  // members whose workers are not yet gone
   int unclaimed_;
-  HangDetector hang_;
-  std::optional<std::set<MemberId>> owing_traces_;
+  Instant started_;
+  ProgressTracker progress_;
+  Inquiry inquiry_;
   std::optional<message::Stop> stop_;
 };
 

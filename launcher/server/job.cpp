@@ -4,6 +4,7 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/diagnosis/cause.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -11,6 +12,11 @@ namespace {
 constexpr auto announcement_interval = 30s;
 // How long a job that has its nodes waits for its spares too.
 constexpr auto spares_time = 5s;
+// A worker's own error within this time would most likely come again at once.
+constexpr auto quick_death = 10s;
+
+// The first restart is at once.
+Duration pause_after(int quick_deaths) { return quick_deaths < 2 ? 0ms : 500ms * (1U << std::min(quick_deaths - 2U, 3U)); }
 
 }  // namespace
 
@@ -67,7 +73,7 @@ Instant Job::next_tick() const {
   const auto consider = [&](Instant due) { next = due > now_ ? std::min(next, due) : next; };
   if (checking_) consider(checking_->next_tick());
   if (attempt_) consider(attempt_->next_tick(now_));
-  if (is_gathering()) std::ranges::for_each(std::array{join_deadline_, last_call_, next_announcement_}, consider);
+  if (is_gathering()) std::ranges::for_each(std::array{join_deadline_, last_call_, next_announcement_, pause_end_, doom_at_}, consider);
   return clock_.real(next);
 }
 
@@ -95,11 +101,19 @@ void Job::members_changed() {
   next_announcement_ = std::min(next_announcement_, now_ + 1s + members_.size() * 5ms);
 }
 
+bool Job::has_its_host() const {
+  return terms_.server_is_standalone ||
+         std::ranges::any_of(members_.roster().members(), [](const auto& member) { return member.second.hosts_server; });
+}
+
 void Job::tick_gathering() {
   const bool enough = members_.size() >= terms_.min_nodes;
   const bool full = members_.size() >= terms_.max_nodes + terms_.spares;
-  if (full || (enough && now_ >= std::min(last_call_, join_deadline_))) {
-    if (now_ < fence_) return;
+  // The hosting node must hear it, and may be the last to join.
+  if (doom_ && !full && now_ >= doom_at_ && has_its_host()) {
+    end(*doom_);
+  } else if (full || (enough && now_ >= std::min(last_call_, join_deadline_))) {
+    if (now_ < std::max(fence_, pause_end_)) return;
     if (full && formations_ == 0) outbox_.add(action::JobIsFull{});
     form();
   } else if (has_formed_ && !enough && terms_.all_were_started) {
@@ -116,6 +130,7 @@ void Job::tick_gathering() {
 
 void Job::form() {
   has_formed_ = true;
+  doom_.reset();
   members_.assign_ranks(history_, now_);
   message::Lead lead;
   lead.formation = ++formations_;
@@ -200,8 +215,12 @@ void Job::start_attempt() {
   members_.send_ranked(message::Start{history_});
 }
 
-void Job::on(MemberId from, message::Traces traces) {
-  if (attempt_) attempt_->take(from, std::move(traces));
+void Job::on(MemberId from, message::Evidence evidence) {
+  if (attempt_) attempt_->take(from, std::move(evidence));
+}
+
+void Job::take_awaited_keys(std::vector<AwaitedKey> keys) {
+  if (attempt_) attempt_->take(std::move(keys));
 }
 
 void Job::on(MemberId from, message::WorkerFailed report) {
@@ -210,7 +229,7 @@ void Job::on(MemberId from, message::WorkerFailed report) {
 }
 
 void Job::on(MemberId from, message::WorkersGone report) {
-  if (attempt_ && report.attempt == attempt_->number()) attempt_->workers_gone(from);
+  if (attempt_ && report.attempt == attempt_->number()) attempt_->workers_ended(from, now_);
 }
 
 void Job::on(MemberId from, message::Signalled report) {
@@ -246,7 +265,7 @@ void Job::tick_attempt() {
     if (members_.join_of(last).hosts_server && members_.is_silent(last)) attempt.workers_gone(last);
   }
   while (const auto late = attempt.overdue(now_)) lose(*late, "it did not confirm that its workers had stopped", false);
-  if (attempt.is_over()) conclude(Attempt::Summary(attempt.summary()));
+  if (attempt.is_over()) conclude(attempt.conclude());
 }
 
 bool Job::may_restart_after(FailureKind kind) const {
@@ -257,7 +276,11 @@ bool Job::may_restart_after(FailureKind kind) const {
 void Job::conclude(const Attempt::Summary& attempt) {
   concluded_ = attempt.number;
   const auto& cause = attempt.cause;
-  if (cause) last_failure_ = cause;
+  if (cause) {
+    last_failure_ = cause;
+    remember_failure(causes_, *cause, attempt.number);
+  }
+  quick_deaths_ = cause && cause->kind == FailureKind::error && attempt.lasted < quick_death ? quick_deaths_ + 1 : 0;
   for (const auto& [id, ending] : interruption_ ? decltype(attempt.leavers)() : attempt.leavers) {
     outbox_.send(id, ending);
     forget(id);
@@ -266,12 +289,17 @@ void Job::conclude(const Attempt::Summary& attempt) {
     end(*interruption_);
   } else if (cause && (interruption_ || !may_restart_after(cause->kind) ||
                        (terms_.all_were_started && members_.size() < terms_.min_nodes))) {
-    end({cause->status, "", cause});
+    message::End failed{cause->status, "", cause};
+    if (!interruption_ && terms_.max_restarts == history_.restarts) failed.spent_restarts = history_.restarts;
+    end(failed);
   } else if (cause) {
+    const auto pause = pause_after(quick_deaths_);
+    pause_end_ = now_ + pause;
     failure_is_reviewed_ = false;
     ++history_.restarts;
-    regroup(terms_.max_restarts ? text("restarting every worker ({} of {})", history_.restarts, *terms_.max_restarts)
-                                : "restarting every worker",
+    regroup(text("restarting every worker{}{}",
+                 terms_.max_restarts ? text(" ({} of {})", history_.restarts, *terms_.max_restarts) : "",
+                 pause > 0s ? text(" in {:g} s, as {} attempts in a row failed at once", to_seconds(pause), quick_deaths_) : ""),
             cause);
   } else if (attempt.plan.empty()) {
     end({});
@@ -282,7 +310,8 @@ void Job::conclude(const Attempt::Summary& attempt) {
   }
 }
 
-void Job::end(const message::End& ending) {
+void Job::end(message::End ending) {
+  if (ending.status != exit_status::success && history_.restarts > 0) ending.causes = causes_;
   ending_ = ending;
   checking_.reset();
   attempt_.reset();

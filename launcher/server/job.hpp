@@ -26,6 +26,8 @@ class Job {
   Actions disconnect(MemberId member, Disconnect how, Instant now);
   // Due at next_tick(); harmless at any other time.
   Actions tick(Instant now);
+  // The answer to LookAtStore.
+  void take_awaited_keys(std::vector<AwaitedKey> keys);
 
   [[nodiscard]] Instant next_tick() const;
   [[nodiscard]] bool ended() const { return ending_.has_value(); }
@@ -56,7 +58,7 @@ class Job {
   void on(MemberId from, message::Offer offer);
   void on(MemberId from, message::Result result);
   void on(MemberId from, const message::Verdict& verdict);
-  void on(MemberId from, message::Traces traces);
+  void on(MemberId from, message::Evidence evidence);
   void on(MemberId from, message::WorkerFailed report);
   void on(MemberId from, message::WorkersGone report);
   void on(MemberId from, message::Signalled report);
@@ -65,6 +67,7 @@ class Job {
   void advance(Instant now) { now_ = clock_.read(now, timing_.heartbeat); }
   Actions take_actions();
   void members_changed();
+  [[nodiscard]] bool has_its_host() const;
   void tick_gathering();
   void form();
   void leave_out(const std::vector<int>& ranks);
@@ -73,7 +76,7 @@ class Job {
   [[nodiscard]] bool may_restart_after(FailureKind kind) const;
   void conclude(const Attempt::Summary& attempt);
   void regroup(const std::string& reason, const std::optional<Failure>& after = std::nullopt);
-  void end(const message::End& ending);
+  void end(message::End ending);
 
   message::Terms terms_;
   Timing timing_;
@@ -94,6 +97,9 @@ class Job {
   Instant join_deadline_;
   Instant last_call_ = never;
   Instant next_announcement_ = never;
+  Instant pause_end_;  // after attempts that died at once
+  std::optional<message::End> doom_;  // at doom_at_, since a node that the job needs was refused
+  Instant doom_at_ = never;
   Instant fence_;  // until which workers that we no longer hear of may run
 
   // What earlier phases have left
@@ -107,6 +113,8 @@ class Job {
   message::Verdict verdict_;
   std::string findings_payload_;
   std::optional<Failure> last_failure_;
+  std::vector<RepeatedFailure> causes_;
+  int quick_deaths_ = 0;  // in a row
   bool failure_is_reviewed_ = true;
   std::optional<message::End> interruption_;
 };

@@ -4,6 +4,12 @@
 #include "launcher/server/job.hpp"
 
 namespace gpulaunch {
+namespace {
+
+// For the other nodes with the same mistake to come and be told.
+constexpr auto doom_delay = 2s;
+
+}  // namespace
 
 std::optional<std::string> Job::objection(const message::Join& join) const {
   if (auto found = members_.objection(join)) return found;
@@ -22,7 +28,12 @@ std::optional<std::string> Job::objection(const message::Join& join) const {
 void Job::on(MemberId from, message::Join join) {
   const bool was_in_it = is_member(from) || (ended() && join.rejoin);
   if (const auto reason = was_in_it ? std::nullopt : objection(join)) {
-    outbox_.send(from, message::Refused{*reason});
+    const bool dooms = !has_formed_ && !join.rank_doubt.empty() && reason->starts_with(duplicate_rank_refusal);
+    const auto explained = dooms ? text("{}. On {}, {}", *reason, join.host, join.rank_doubt) : *reason;
+    outbox_.send(from, message::Refused{explained});
+    if (!dooms) return;
+    doom_ = {exit_status::job_broken, "the job cannot form: " + explained};
+    doom_at_ = now_ + doom_delay;
   } else if (ending_) {
     outbox_.send(from, *ending_);
   } else if (is_member(from)) {

@@ -17,9 +17,11 @@ struct JobIsFull {};
 struct ResetStore {};
 // Stop listening, so that rank 0 can.
 struct ReleasePort {};
+// Tell the job which keys the store's clients wait for.
+struct LookAtStore {};
 }  // namespace action
 
-using Action = std::variant<action::Send, action::JobIsFull, action::ResetStore, action::ReleasePort>;
+using Action = std::variant<action::Send, action::JobIsFull, action::ResetStore, action::ReleasePort, action::LookAtStore>;
 using Actions = std::vector<Action>;
 
 // What the parts of a Job have asked for since it last returned.

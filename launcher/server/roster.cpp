@@ -42,7 +42,7 @@ std::optional<std::string> Roster::objection(const message::Join& join, const st
   std::erase_if(holders, [&](MemberId id) { return replaceable.contains(id); });
   const bool held_for_server = join.node_rank == terms_.server_rank && !join.hosts_server;
   if (holders.empty() && !held_for_server) return std::nullopt;
-  return text("duplicate node rank: {} is already taken by {}. Give each node its own --node-rank", *join.node_rank,
+  return text("{}: {} is already taken by {}. Give each node its own --node-rank", duplicate_rank_refusal, *join.node_rank,
               held_for_server ? terms_.server_host : members_.at(holders.front()).host);
 }
 
@@ -142,6 +142,14 @@ std::string Roster::who_is_here() const {
   for (const auto id : in_order()) {
     const auto& join = members_.at(id);
     here.push_back(join.node_rank ? text("{} (node rank {})", join.host, *join.node_rank) : join.host);
+  }
+  // Nodes that were started by hand on one machine share its name.
+  std::map<std::string, int> sharing;
+  std::erase_if(here, [&](const std::string& name) { return ++sharing[name] > 1; });
+  for (auto& name : here) name += sharing[name] > 1 ? text(" ({} nodes)", sharing[name]) : "";
+  if (size() >= terms_.min_nodes && size() < terms_.max_nodes) {
+    return text("{} of {} nodes are here: {}. That is enough, and the job starts shortly unless more come", size(),
+                node_range(terms_), abbreviate(here));
   }
   Strings missing;
   for (int rank = 0; rank < terms_.max_nodes; ++rank) {

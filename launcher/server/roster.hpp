@@ -13,6 +13,8 @@
 
 namespace gpulaunch {
 
+inline constexpr std::string_view duplicate_rank_refusal = "duplicate node rank";
+
 // Who has joined a job, and in which order they rank.
 class Roster {
  public:

@@ -21,6 +21,9 @@ class StoreService {
   // The client is dropped unless it has identified itself by the deadline.
   void serve(Tcp::socket socket, Instant handshake_deadline);
   [[nodiscard]] bool was_used() const { return used_; }
+  [[nodiscard]] std::vector<AwaitedKey> awaited_keys() const {
+    return store_ ? store_->awaited_keys() : std::vector<AwaitedKey>();
+  }
 
  private:
   struct Client;

@@ -14,6 +14,9 @@ constexpr std::uint8_t not_ready = 1;
 constexpr std::uint8_t wait_cancelled = 1;
 // About what a container spends on an entry, so that empty values count towards the capacity too.
 constexpr std::size_t entry_overhead = 64;
+constexpr std::size_t most_awaited_keys = 4;
+constexpr std::size_t most_neighbours = 64;
+constexpr std::size_t longest_shown_key = 200;
 
 // As lenient as PyTorch's server, which reads a counter with std::stoll.
 std::optional<std::int64_t> read_counter(const std::string& value) {
@@ -72,8 +75,7 @@ std::optional<std::string> Store::apply(ClientId client, const Request& request)
       wait(client, request);
       break;
     case Operation::cancel_wait:
-      forget(client);
-      reply_integer(client, wait_cancelled);
+      give_up(client);
       break;
     case Operation::delete_key:
       reply_integer<std::int64_t>(client, erase(key) ? 1 : 0);
@@ -209,6 +211,33 @@ void Store::wake(std::string_view key, std::optional<std::int64_t> count, std::s
     }
   }
   if (waiters.empty()) waiters_.erase(found);
+}
+
+void Store::give_up(ClientId client) {
+  if (const auto waiting = awaited_.find(client); waiting != awaited_.end() && !waiting->second.empty())
+    given_up_on_ = waiting->second.begin()->first;
+  forget(client);
+  reply_integer(client, wait_cancelled);
+}
+
+std::vector<AwaitedKey> Store::awaited_keys() const {
+  std::vector<AwaitedKey> keys;
+  if (!given_up_on_.empty() && !is_present(given_up_on_) && !waiters_.contains(given_up_on_)) keys.push_back({given_up_on_});
+  for (const auto& [key, waiters] : waiters_) {
+    if (keys.size() < most_awaited_keys && !is_present(key)) keys.push_back({key, static_cast<int>(waiters.size())});
+  }
+  for (auto& [key, waiting, set_beside] : keys) {
+    // Ranks end their keys in their numbers.
+    const auto stem = key.substr(0, key.find_last_not_of("0123456789") + 1);
+    for (const auto& entry : values_) {
+      if (stem.size() < key.size() && set_beside.size() < most_neighbours && entry.first.starts_with(stem) &&
+          parse_integer(std::string_view(entry.first).substr(stem.size())))
+        set_beside.push_back(entry.first.substr(stem.size(), longest_shown_key));
+    }
+    std::ranges::sort(set_beside, natural_less);
+    key.resize(std::min(key.size(), longest_shown_key));
+  }
+  return keys;
 }
 
 void Store::forget(ClientId client) {

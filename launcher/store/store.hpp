@@ -8,6 +8,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "launcher/model/evidence.hpp"
 #include "launcher/store/request.hpp"
 
 namespace gpulaunch::store {
@@ -26,6 +27,8 @@ class Store {
   std::optional<std::string> apply(ClientId client, const Request& request);
   // Drops the client's pending wait.
   void forget(ClientId client);
+  // A few absent keys that clients last gave up on, or wait for.
+  [[nodiscard]] std::vector<AwaitedKey> awaited_keys() const;
 
  private:
   struct Hash : std::hash<std::string_view> {
@@ -47,6 +50,7 @@ class Store {
   void pop(ClientId client, std::string_view key);
   std::optional<std::string> multi_get(ClientId client, const Request& request);
   std::optional<std::string> count_up(ClientId client, const Request& request);
+  void give_up(ClientId client);
   void wait(ClientId client, const Request& request);
   void enlist(ClientId client, std::string_view key, std::optional<std::int64_t> barrier_size);
   void wake(std::string_view key, std::optional<std::int64_t> count = std::nullopt, std::size_t most = SIZE_MAX);
@@ -61,6 +65,7 @@ class Store {
   ByKey<std::string> values_;
   ByKey<std::deque<std::string>> queues_;
   ByKey<Waiters> waiters_;
+  std::string given_up_on_;
   std::unordered_map<ClientId, std::map<std::string, Waiters::iterator, std::less<>>> awaited_;
 };
 

@@ -2,16 +2,14 @@
 
 #include <sys/wait.h>
 
-#include <csignal>
-#include <thread>
-
 #include "launcher/base/log.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/threads.hpp"
+#include "launcher/diagnosis/cause.hpp"
+#include "launcher/diagnosis/ranks.hpp"
 #include "launcher/net/connect.hpp"
 #include "launcher/net/socket.hpp"
 #include "launcher/process/tree.hpp"
-#include "scripts/sitecustomize_py.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -21,7 +19,11 @@ constexpr int looks_before_stopped = 5;
 constexpr int looks_between_scans = 5;
 constexpr int looks_with_scans = 600;
 constexpr auto answer_time = 3s;
-constexpr std::size_t most_frames = 16;
+constexpr auto recent_output = 5s;
+// A tenth of one processor, over a scan.
+constexpr std::int64_t idle_ticks = 50;
+constexpr int most_questions = 50;
+constexpr std::size_t most_kinds_of_rank = 32;
 constexpr std::size_t most_status_bytes = 6000;
 
 bool is_stopped(pid_t pid) {
@@ -59,102 +61,41 @@ std::set<pid_t> workers_connected_to(int port) {
   return connected;
 }
 
-// With the source of the innermost line that is the user's own.
-std::string describe_stack(std::string_view dump) {
-  auto frames = main_thread_frames(dump);
-  frames.erase(frames.begin(), frames.end() - static_cast<std::ptrdiff_t>(std::min(frames.size(), most_frames)));
-  for (auto place = frames.size(); place-- > 0;) {
-    const auto parts = split(frames[place], '"');
-    if (parts.size() != 3 || contains(parts[1], "/lib/python")) continue;
-    const auto words = split_list(parts[2], ' ');
-    const std::size_t number = words.size() > 2 ? parse_integer(words[2]).value_or(0) : 0;
-    const auto source = split(read_file(parts[1]).value_or(""), '\n');
-    if (number == 0 || number > source.size()) continue;
-    frames[place] += text("\n    {}", trim(source[number - 1]).substr(0, 200));
-    break;
-  }
-  return join(frames, "\n");
-}
-
-std::vector<message::RankTrace> collect_traces(const std::vector<WatchedWorker>& workers, const Strings& stems) {
-  const auto ours = descendants();
-  Strings awaited;
-  for (const auto& stem : stems) {
-    const auto pid = static_cast<pid_t>(parse_integer(read_attribute(stem + ".pid")).value_or(0));
-    if (find_by(ours, &ProcessEntry::pid, pid) == nullptr) continue;
-    ::kill(pid, SIGRTMAX - 3);
-    replace_file(stem + ".asked", "");
-    awaited.push_back(stem + ".last");
-  }
-  // A worker that holds the GIL never writes this file.
-  for (const auto deadline = Clock::now() + answer_time;
-       Clock::now() < deadline && !std::ranges::all_of(awaited, path_exists);)
-    std::this_thread::sleep_for(50ms);
-  std::vector<message::RankTrace> traces;
-  for (std::size_t place = 0; place < workers.size(); ++place) {
-    const auto& stem = stems[place];
-    const auto& worker = workers[place];
-    const auto dump = read_file(stem + ".stack").value_or("");
-    auto stack = describe_stack(dump);
-    if (stack.empty())
-      stack = path_exists(stem + ".pid") ? "  no stack: it does not answer"
-                                         : "  no stack: it is not a Python that reads PYTHONPATH";
-    if (is_stopped(worker.pid)) stack = "  no stack: its process is stopped";
-    if (worker.pid == 0) stack = "  it has ended";
-    traces.push_back({worker.rank, stack, parse_integer(read_attribute(stem + ".count")).value_or(0),
-                      read_attribute(stem + ".last")});
-    if (!dump.empty() && !worker.log_directory.empty()) replace_file(worker.log_directory + "/stacks.txt", dump);
-  }
-  return traces;
-}
-
-// Work on files, whose failure or delay only costs its result.
-template <class Result>
-Async<Result> try_blocking(Loop& loop, std::function<Result()> work, Duration timeout) {
-  try {
-    const auto result = co_await call_blocking(loop, work, Clock::now() + timeout);
-    co_return result.value_or(Result());
-  } catch (const std::system_error&) {
-    co_return Result();
-  }
+std::int64_t processor_ticks(pid_t pid) {
+  constexpr std::size_t user_time = 11;
+  const auto stat = read_attribute(text("/proc/{}/stat", pid));
+  const auto fields = split_list(stat.substr(stat.rfind(')') + 1), ' ');
+  if (fields.size() <= user_time + 1) return 0;
+  return parse_integer(fields[user_time]).value_or(0) + parse_integer(fields[user_time + 1]).value_or(0);
 }
 
 }  // namespace
 
-Strings main_thread_frames(std::string_view dump) {
-  Strings frames;
-  // It is the last thread listed.
-  for (const auto& line : split(dump, '\n')) {
-    if (contains(line, "(most recent call first)")) frames.clear();
-    if (line.starts_with("  File ")) frames.push_back(line);
-  }
-  const auto is_ours = [](const std::string& frame) { return contains(frame, "gpulaunch_preload"); };
-  frames.erase(std::ranges::find_if(frames, is_ours), frames.end());
-  return reversed(frames);
-}
-
-Async<> WorkerWatch::install(fs::path parent) {
-  const std::function<fs::path()> write = [parent] {
-    auto own = parent / "watch";
-    fs::create_directories(own);
-    replace_file(own / "sitecustomize.py", embedded::sitecustomize_py());
-    return own;
+Async<> WorkerWatch::install() {
+  if (plan_.hook_directory.empty()) co_return;
+  const std::function<fs::path()> write = [directory = plan_.hook_directory] {
+    install_hook(directory);
+    return directory;
   };
-  if (!parent.empty()) directory_ = co_await try_blocking(loop_, write, answer_time);
-  if (directory_.empty())
+  plan_.hook_directory = co_await try_blocking(loop_, write, answer_time);
+  if (plan_.hook_directory.empty() && plan_.measures_progress)
     log::warn(
         "no temporary directory is writable, so only output counts as progress, and a hang's report has no stacks");
 }
 
-std::string WorkerWatch::stem_of(int rank) const { return directory_ / text("{}-{}", attempt_, rank); }
+std::string WorkerWatch::stem_of(int rank) const {
+  return plan_.hook_directory.empty() ? "" : (plan_.hook_directory / std::to_string(rank)).string();
+}
 
 void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
-  if (directory_.empty()) return;
+  const auto directory = plan_.hook_directory.string();
+  // PYTHONPATH cannot hold a colon.
+  if (directory.empty() || contains(directory, ":")) return;
   auto& env = command.env;
-  env["GPULAUNCH_WATCH"] = stem_of(rank);
+  env["GPULAUNCH_WATCH_ORDER"] = text("{}:{:d}:{}", stack_signal(), plan_.measures_progress, stem_of(rank));
   if (!is_preloaded)
-    env["PYTHONPATH"] = value_of(env, "PYTHONPATH").empty() ? directory_.string()
-                                                            : text("{}:{}", directory_.string(), env["PYTHONPATH"]);
+    env["PYTHONPATH"] = value_of(env, "PYTHONPATH").empty() ? directory : text("{}:{}", directory, env["PYTHONPATH"]);
+  if (!plan_.measures_progress) return;
   if (!env.contains("TORCH_FR_BUFFER_SIZE") && !env.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
     env["TORCH_FR_BUFFER_SIZE"] = "2000";
   if (env.contains("NCCL_RAS_ADDR")) return;
@@ -163,8 +104,48 @@ void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
   env["NCCL_RAS_ADDR"] = host_and_port("127.0.0.1", nccl_status_port_);
 }
 
+// A worker is asked once each time that it falls idle, and its answer is read at the next scan.
+Async<> WorkerWatch::look_for_futile_waits(std::vector<WatchedWorker> workers) {
+  Strings to_ask;
+  std::vector<WatchedWorker> to_read;
+  for (const auto& worker : workers) {
+    if (worker.pid == 0 || worker.stem.empty()) continue;
+    auto& seen = activity_[worker.rank];
+    const auto ticks = processor_ticks(worker.pid);
+    seen.idle_scans = ticks - std::exchange(seen.processor_ticks, ticks) < idle_ticks ? seen.idle_scans + 1 : 0;
+    if (seen.idle_scans == 1 && !seen.has_timed_out && ++seen.questions <= most_questions) to_ask.push_back(worker.stem);
+    if (seen.idle_scans == 2) to_read.push_back(worker);
+  }
+  if (to_ask.empty() && to_read.empty()) co_return;
+  const std::function<std::string()> ask = [to_ask, to_read, plan = plan_, started = started_] {
+    for (const auto& stem : to_ask) ask_hook(stem, Question::waits);
+    for (const auto& worker : to_read) {
+      auto rank = read_hook(worker, started);
+      rank.host = plan.host;
+      if (auto warning = describe_futile_wait(rank, plan.world_size); !warning.empty()) return warning;
+    }
+    return std::string();
+  };
+  auto warning = co_await try_blocking(loop_, ask, answer_time);
+  if (!warning.empty()) futile_wait_ = std::move(warning);
+}
+
+// After a timeout, NCCL's watchdog aborts the worker, which then leaves no answer. So it is asked beforehand.
+Async<> WorkerWatch::note_output(std::vector<WatchedWorker> workers) {
+  for (const auto& worker : workers) {
+    auto& seen = activity_[worker.rank];
+    if (std::exchange(seen.bytes_printed, worker.bytes_printed) == worker.bytes_printed) continue;
+    seen.printed_at = Clock::now();
+    if (worker.stem.empty() || !contains(worker.errors, "collective operation timeout") ||
+        std::exchange(seen.has_timed_out, true))
+      continue;
+    const std::function<bool()> ask = [stem = worker.stem] { return ask_hook(stem, Question::collectives); };
+    co_await try_blocking(loop_, ask, answer_time);
+  }
+}
+
 Async<> WorkerWatch::look_for_store_connections(std::vector<WatchedWorker> workers) {
-  const std::function<std::set<pid_t>()> scan = [port = master_port_] { return workers_connected_to(port); };
+  const std::function<std::set<pid_t>()> scan = [port = plan_.master_port] { return workers_connected_to(port); };
   const auto connected = co_await try_blocking(loop_, scan, answer_time);
   waiting_looks_ = connected.empty() ? 0 : waiting_looks_ + looks_between_scans;
   absent_.clear();
@@ -181,15 +162,16 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
   } else if (looks_ % looks_between_scans == 0) {
     co_await look_for_store_connections(workers);
   }
-  const std::function<Strings()> read_counts =
-      [stems = collect(workers, [this](const WatchedWorker& worker) { return stem_of(worker.rank); })] {
+  if (looks_ % looks_between_scans == 0) co_await look_for_futile_waits(workers);
+  co_await note_output(workers);
+  const std::function<Strings()> read_counts = [stems = collect(workers, &WatchedWorker::stem)] {
         return collect(stems, [](const std::string& stem) { return read_attribute(stem + ".count"); });
       };
   Strings counts;
-  if (!directory_.empty()) counts = co_await try_blocking(loop_, read_counts, answer_time);
+  if (plan_.measures_progress && !plan_.hook_directory.empty()) counts = co_await try_blocking(loop_, read_counts, answer_time);
   counts.resize(workers.size());
 
-  message::Progress progress{attempt_, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),
+  message::Progress progress{plan_.attempt, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),
                              absent_};
   // A worker that waits for a slow reader does not hang.
   idle_looks_ = console_is_blocked ? 0 : idle_looks_ + 1;
@@ -201,6 +183,7 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
     if (seen.stopped_looks >= looks_before_stopped) progress.stopped.push_back(workers[place].rank);
   }
   progress.idle_seconds = idle_looks_;
+  progress.futile_wait = futile_wait_;
   co_return progress;
 }
 
@@ -221,21 +204,43 @@ Async<std::string> WorkerWatch::ask_nccl() {
   co_return join(collect(lines, [](const std::string& line) { return "  " + line; }), "\n");
 }
 
-Async<message::Traces> WorkerWatch::take_traces(std::vector<WatchedWorker> workers) {
-  message::Traces traces;
-  traces.attempt = attempt_;
-  const std::function<std::vector<message::RankTrace>()> gather =
-      [workers, stems = collect(workers, [this](const WatchedWorker& worker) { return stem_of(worker.rank); })] {
-        return collect_traces(workers, stems);
-      };
-  traces.ranks = co_await try_blocking(loop_, gather, 2 * answer_time);
+Async<message::Evidence> WorkerWatch::take_evidence(std::vector<WatchedWorker> workers,
+                                                    message::CollectEvidence request) {
+  const auto time = from_seconds(request.seconds);
+  const std::function<std::vector<RankEvidence>()> question = [workers, request, started = started_, time] {
+    return question_workers(workers, request.with_collectives, started, time / 2);
+  };
+  auto ranks = co_await try_blocking(loop_, question, time * 3 / 4);
+  message::Evidence evidence;
+  evidence.attempt = plan_.attempt;
+  for (std::size_t place = 0; place < ranks.size(); ++place) {
+    auto& rank = ranks[place];
+    const auto& seen = activity_[workers[place].rank];
+    rank.host = plan_.host;
+    rank.is_active = rank.is_active || seen.bytes_printed != workers[place].bytes_printed ||
+                     (seen.bytes_printed > 0 && Clock::now() - seen.printed_at < recent_output);
+    // One that has failed sends its own.
+    if (rank.state != RankState::failed) add_evidence(evidence.ranks, std::move(rank), most_kinds_of_rank);
+  }
   // Any node can answer for the whole job.
   try {
-    if (nccl_status_port_ != 0 && workers.front().rank == 0) traces.nccl_status = co_await ask_nccl();
+    if (request.with_nccl_status && nccl_status_port_ != 0 && !workers.empty() && workers.front().rank == 0)
+      evidence.nccl_status = co_await ask_nccl();
   } catch (const std::system_error& error) {
-    traces.nccl_status = text("  unknown: {}", error.what());
+    evidence.nccl_status = text("  unknown: {}", error.what());
   }
-  co_return traces;
+  co_return evidence;
+}
+
+Async<message::Evidence> WorkerWatch::take_last_evidence(WatchedWorker worker) {
+  const std::function<RankEvidence()> read = [worker, started = started_] { return read_hook(worker, started); };
+  auto rank = co_await try_blocking(loop_, read, 200ms);
+  rank.host = plan_.host;
+  message::Evidence evidence;
+  evidence.attempt = plan_.attempt;
+  evidence.is_asked_for = false;
+  add_evidence(evidence.ranks, std::move(rank), 1);
+  co_return evidence;
 }
 
 }  // namespace gpulaunch

@@ -1,58 +1,66 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include "launcher/base/async.hpp"
-#include "launcher/base/files.hpp"
 #include "launcher/process/spawn.hpp"
 #include "launcher/protocol/messages.hpp"
+#include "launcher/watch/hook.hpp"
 
 namespace gpulaunch {
 
-struct WatchedWorker {
-  int rank = 0;
-  pid_t pid = 0;  // 0 once it has ended
-  std::uint64_t bytes_printed = 0;
-  std::string log_directory;
+struct WatchPlan {
+  fs::path hook_directory;        // empty for no hook
+  bool measures_progress = false;  // for --hang-timeout
+  int attempt = 0;
+  int master_port = 0;
+  int world_size = 1;
+  std::string host;
 };
 
-// Looks at one attempt's workers from outside: who is stopped, who has reached the store, and who makes progress.
+// Looks at one attempt's workers: who is stopped, who has reached the store, who makes progress, and where each is.
 class WorkerWatch {
  public:
-  WorkerWatch(Loop& loop, int attempt, int master_port) : loop_(loop), attempt_(attempt), master_port_(master_port) {}
+  WorkerWatch(Loop& loop, WatchPlan plan) : loop_(loop), plan_(std::move(plan)) {}
 
-  // For --hang-timeout: puts a sitecustomize under this directory, which equip then gives to each worker.
-  Async<> install(fs::path parent);
-
+  // Writes the hook, which equip then gives to each worker.
+  Async<> install();
   void equip(Command& command, int rank, bool is_preloaded);
+  // Empty without the hook.
+  [[nodiscard]] std::string stem_of(int rank) const;
+
   // About once a second.
   Async<message::Progress> look(std::vector<WatchedWorker> workers, bool console_is_blocked);
-  Async<message::Traces> take_traces(std::vector<WatchedWorker> workers);
+  Async<message::Evidence> take_evidence(std::vector<WatchedWorker> workers, message::CollectEvidence request);
+  // Of one that has failed.
+  Async<message::Evidence> take_last_evidence(WatchedWorker worker);
 
  private:
   struct Activity {
     std::uint64_t activity = 0;
+    std::uint64_t bytes_printed = 0;
+    Instant printed_at;
+    std::int64_t processor_ticks = 0;
+    int idle_scans = 0;
+    int questions = 0;
     int stopped_looks = 0;
     bool was_connected = false;
+    bool has_timed_out = false;
   };
 
-  [[nodiscard]] std::string stem_of(int rank) const;
   Async<> look_for_store_connections(std::vector<WatchedWorker> workers);
+  Async<> look_for_futile_waits(std::vector<WatchedWorker> workers);
+  Async<> note_output(std::vector<WatchedWorker> workers);
   Async<std::string> ask_nccl();
 
   Loop& loop_;
-  int attempt_;
-  int master_port_;
-  fs::path directory_;
+  WatchPlan plan_;
+  fs::file_time_type started_ = fs::file_time_type::clock::now();
   int nccl_status_port_ = 0;
   std::map<int, Activity> activity_;
   int looks_ = 0;
   int idle_looks_ = 0;
   int waiting_looks_ = 0;
   std::vector<int> absent_;
+  std::string futile_wait_;
 };
-
-// The main thread's part of faulthandler's output, innermost call last.
-Strings main_thread_frames(std::string_view dump);
 
 }  // namespace gpulaunch

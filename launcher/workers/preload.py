@@ -117,8 +117,8 @@ def run_script(path: str) -> None:
 def run(command: list[str], guard: Guard) -> NoReturn:
     """As `python -u ...` would."""
     sys.orig_argv = command
-    if stem := os.environ.get("GPULAUNCH_WATCH"):
-        with open(os.path.join(os.path.dirname(stem), "sitecustomize.py")) as watch:
+    if order := os.environ.get("GPULAUNCH_WATCH_ORDER"):
+        with open(os.path.join(os.path.dirname(order.split(":", 2)[2]), "sitecustomize.py")) as watch:
             exec(watch.read(), {"__name__": "_gpulaunch_watch"})
     guard.start()
     try:

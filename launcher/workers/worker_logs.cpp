@@ -25,6 +25,19 @@ bool holds_files(const fs::path& directory) {
   });
 }
 
+// ROOT/attempt_0/rank_5 leads to the newest run's. A file system without links does without.
+void link_by_rank(const fs::path& attempt, const std::vector<WorkerName>& workers) {
+  const auto run = attempt.parent_path();
+  const auto links = run.parent_path() / attempt.filename();
+  std::error_code ignored;
+  fs::create_directory(links, ignored);
+  for (const auto& worker : workers) {
+    const auto link = links / text("rank_{}", worker.rank);
+    if (fs::is_symlink(link, ignored)) fs::remove(link, ignored);
+    fs::create_directory_symlink(".." / run.filename() / attempt.filename() / std::to_string(worker.local_rank), link, ignored);
+  }
+}
+
 }  // namespace
 
 StreamRoute route_stream(const OutputSettings& settings, const WorkerName& worker, Stream stream) {
@@ -33,7 +46,7 @@ StreamRoute route_stream(const OutputSettings& settings, const WorkerName& worke
   const bool redirected = (settings.redirects.of(worker.local_rank) & bit) != 0;
   StreamRoute route{is_shown(settings, worker) && (teed || !redirected), teed || redirected};
   if (teed) {
-    route.prefix = substitute(settings.prefix_template, {{"hostname", worker.host},
+    route.prefix = substitute(settings.prefix_template.value_or("[${role_name}${local_rank}]:"), {{"hostname", worker.host},
                                                          {"role_name", worker.role},
                                                          {"rank", std::to_string(worker.rank)},
                                                          {"local_rank", std::to_string(worker.local_rank)}});
@@ -74,9 +87,14 @@ std::vector<WorkerLogs> LogTree::open_files(const fs::path& attempt, const std::
 }
 
 std::vector<WorkerLogs> LogTree::open_attempt(const std::string& run_id, int attempt,
-                                              const std::vector<WorkerName>& workers) {
+                                              const std::vector<WorkerName>& workers, bool is_one_of_several) {
   try {
-    if (settings_.log_dir != no_files) return open_files(run_directory(run_id) / text("attempt_{}", attempt), workers);
+    if (settings_.log_dir != no_files) {
+      const auto directory = run_directory(run_id) / text("attempt_{}", attempt);
+      auto logs = open_files(directory, workers);
+      if (is_one_of_several && !settings_.log_dir.empty()) link_by_rank(directory, workers);
+      return logs;
+    }
   } catch (const std::exception& error) {
     log::warn(text("cannot make the log files ({}), so all output goes to the console", error.what()));
   }

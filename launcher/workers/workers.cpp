@@ -4,7 +4,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/process/tree.hpp"
-#include "launcher/workers/post_mortem.hpp"
+#include "launcher/watch/node_facts.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -13,46 +13,37 @@ namespace {
 constexpr Duration leftover_grace = 3s;
 // The console or the log directory may be blocked, and the job's end must not wait for them.
 constexpr auto evidence_time = 500ms;
+constexpr auto facts_time = 300ms;
 constexpr auto log_directory_time = 60s;
 constexpr std::size_t max_error_file = 1U << 20U;
-
-std::int64_t count_oom_kills() {
-  constexpr std::string_view label = "oom_kill ";
-  for (const auto& line : split(read_attribute("/proc/vmstat"), '\n')) {
-    if (line.starts_with(label)) return parse_integer(line.substr(label.size())).value_or(0);
-  }
-  return 0;
-}
 
 }  // namespace
 
 Workers::Workers(Loop& loop, Reaper& reaper, Outputs& outputs, Preloader& preloader, std::shared_ptr<LogTree> logs,
-                 AttemptPlan plan, std::function<void(Failure)> on_failure,
-                 std::function<void(message::Progress)> on_progress)
+                 AttemptPlan plan, WorkerReports tell)
     : loop_(loop),
       reaper_(reaper),
       outputs_(outputs),
       preloader_(preloader),
       logs_(std::move(logs)),
       plan_(std::move(plan)),
-      on_failure_(std::move(on_failure)),
-      on_progress_(std::move(on_progress)),
-      watch_(loop, plan_.attempt, plan_.master_port),
+      tell_(std::move(tell)),
+      watch_(loop, plan_.watch),
       reports_(loop),
       watching_(loop),
       grace_(loop),
       oom_kills_before_(count_oom_kills()) {}
 
 Async<> Workers::supervise() {
-  const auto open = [logs = logs_, id = plan_.run_id, attempt = plan_.attempt, names = plan_.names] {
-    return logs->open_attempt(id, attempt, names);
+  const auto open = [logs = logs_, id = plan_.run_id, attempt = plan_.attempt, names = plan_.names, world_size = plan_.watch.world_size] {
+    return logs->open_attempt(id, attempt, names, std::ssize(names) < world_size);
   };
   auto logs = co_await call_blocking(loop_, open, Clock::now() + log_directory_time);
   if (!logs) {
     log::warn("the log directory does not answer, so all output goes to the console");
     logs.emplace(plan_.names.size());
   }
-  if (plan_.watch_parent) co_await watch_.install(*plan_.watch_parent);
+  co_await watch_.install();
   forks_ = co_await preloader_.can_fork(plan_.commands, stopping_);
   for (std::size_t i = 0; i < plan_.names.size() && !stopping_; ++i)
     co_await start_worker(plan_.commands[i], plan_.names[i], std::move((*logs)[i]));
@@ -88,28 +79,39 @@ std::vector<ProcessEntry> Workers::processes() const {
   return descendants(others);
 }
 
+WatchedWorker Workers::watched(const Worker& worker) const {
+  const auto status = worker.process ? worker.process->status() : std::nullopt;
+  return {.rank = worker.name.rank,
+          .pid = worker.process && !status ? worker.process->pid() : 0,
+          .stem = watch_.stem_of(worker.name.rank),
+          .log_directory = fs::path(worker.error_file).parent_path(),
+          .errors = worker.errors->get(),
+          .bytes_printed = *worker.printed,
+          .has_failed = !worker.process || (status && !status->succeeded()),
+          .ended_seconds_ago = status ? to_seconds(Clock::now() - worker.ended_at) : 0};
+}
+
 std::vector<WatchedWorker> Workers::watched() const {
-  return collect(workers_, [](const Worker& worker) {
-    return WatchedWorker{worker.name.rank, worker.process && !worker.process->status() ? worker.process->pid() : 0,
-                         *worker.printed, fs::path(worker.error_file).parent_path()};
-  });
+  return collect(workers_, [this](const Worker& worker) { return watched(worker); });
 }
 
 Async<> Workers::keep_watch() {
   while (true) {
     co_await pause_for(loop_, 1s);
     auto progress = co_await watch_.look(watched(), outputs_.is_blocked());
-    if (any_running()) on_progress_(std::move(progress));
+    if (any_running()) tell_.progress(std::move(progress));
   }
 }
 
-void Workers::take_traces(std::function<void(message::Traces)> on_traces) {
-  if (any_running()) watching_.start(send_traces(std::move(on_traces)));
+void Workers::take_evidence(const message::CollectEvidence& request) {
+  was_questioned_ = true;
+  // Where all have ended, WorkersGone is the answer.
+  if (workers_.empty() || any_running() || !processes().empty()) watching_.start(send_evidence(request));
 }
 
-Async<> Workers::send_traces(std::function<void(message::Traces)> on_traces) {
-  auto traces = co_await watch_.take_traces(watched());
-  on_traces(std::move(traces));
+Async<> Workers::send_evidence(message::CollectEvidence request) {
+  auto evidence = co_await watch_.take_evidence(watched(), request);
+  tell_.evidence(std::move(evidence));
 }
 
 Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs) {
@@ -122,7 +124,7 @@ Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs)
     auto& source = logs.streams.at(static_cast<std::size_t>(stream));
     const bool direct = source.to_console && !source.file;
     // With nothing to keep apart, the worker gets the terminal itself, and pdb works.
-    if (direct && plan_.alone_on_console && !plan_.watch_parent && ::isatty(descriptor_of(stream)) != 0) continue;
+    if (direct && plan_.alone_on_console && !plan_.watch.measures_progress && ::isatty(descriptor_of(stream)) != 0) continue;
     auto pipe = make_output_pipe(direct ? std::optional(stream) : std::nullopt);
     source.from = std::move(pipe.read);
     source.bytes_seen = worker.printed;
@@ -146,6 +148,7 @@ Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs)
 void Workers::adopt(Worker& worker, pid_t pid) {
   worker.process.emplace(reaper_, pid, [this, &worker] {
     const auto status = worker.process ? worker.process->status() : std::nullopt;
+    worker.ended_at = Clock::now();
     if (!status || status->succeeded()) return;
     reports_.start(report(worker, *status));
   });
@@ -155,33 +158,56 @@ void Workers::adopt(Worker& worker, pid_t pid) {
   worker.process->signal_group(SIGKILL);
 }
 
+Async<HeldFacts> Workers::look_for_facts(const Worker& worker, ExitEvidence evidence, Catalogue candidates) {
+  std::set<Fact> wanted;
+  for (const auto& error : candidates) wanted.insert(error.when.begin(), error.when.end());
+  const auto& command = plan_.commands.front();
+  const int signal = evidence.status.signal;
+  const FactQuery query{worker.name.host, plan_.local_world_size, plan_.gpus, command.argv, command.env, evidence.errors,
+                        oom_kills_before_, passed_signals_.contains(signal) ? signal_name(signal) : ""};
+  HeldFacts facts;
+  // Each by itself, since a file system that does not answer should cost only its own.
+  for (const auto fact : wanted) {
+    const std::function<std::optional<std::string>()> look = [fact, query] { return look_for(fact, query); };
+    auto figures = co_await try_blocking(loop_, look, facts_time);
+    if (figures) facts[fact] = std::move(*figures);
+  }
+  co_return facts;
+}
+
 Async<> Workers::report(const Worker& worker, ExitStatus status) {
   ExitEvidence evidence;
   evidence.status = status;
-  std::optional<Failure> failure;
-  if (worker.errors_when_stopped) {
-    evidence.errors = *worker.errors_when_stopped;
-    failure = explain_stopped(evidence);
-  } else {
+  // Python drops its handlers as it exits, and can then die of our question.
+  const bool was_stopped = worker.errors_when_stopped || (was_questioned_ && status.signal == stack_signal());
+  if (!was_stopped) {
     const auto deadline = Clock::now() + evidence_time;
-    const auto read = [path = worker.error_file] { return read_file(path, max_error_file).value_or(""); };
+    const auto read = [path = worker.error_file, stem = watch_.stem_of(worker.name.rank)] {
+      return std::pair(read_file(path, max_error_file).value_or(""), stem.empty() ? "" : read_crash_stack(stem));
+    };
     const auto recorded = co_await call_blocking(loop_, read, deadline);
     co_await outputs_.drain(Stream::err, deadline);
-    evidence.error_json = recorded.value_or("");
-    evidence.errors = worker.errors->get();
-    evidence.out_of_memory = count_oom_kills() > oom_kills_before_;
-    failure = explain_exit(evidence);
+    if (recorded) std::tie(evidence.error_json, evidence.crash_stack) = *recorded;
   }
-  if (failure) {
-    // A worker without peers lost some connection of its own.
-    if (failure->kind == FailureKind::communication && plan_.world_size == 1) failure->kind = FailureKind::error;
-    failure->host = worker.name.host;
-    failure->rank = worker.name.rank;
-    failure->local_rank = worker.name.local_rank;
-    failure->pid = worker.process ? worker.process->pid() : 0;
-    if (!evidence.error_json.empty()) failure->error_file = worker.error_file;
-    on_failure_(std::move(*failure));
+  evidence.errors = was_stopped && worker.errors_when_stopped ? *worker.errors_when_stopped : worker.errors->get();
+  const auto candidates = candidates_for(was_stopped ? ExitEvidence{{}, evidence.errors} : evidence, plan_.site_errors);
+  evidence.facts = co_await look_for_facts(worker, evidence, candidates);
+  auto failure = was_stopped ? explain_stopped(evidence, candidates) : explain_exit(evidence, candidates);
+  if (!worker.errors_when_stopped) {
+    auto last = co_await watch_.take_last_evidence(watched(worker));
+    tell_.evidence(std::move(last));
   }
+  if (!failure) co_return;
+  // A worker without peers lost some connection of its own, unless it took itself to have some.
+  if (failure->kind == FailureKind::communication && plan_.watch.world_size == 1 &&
+      !contains(failure->output, "init_process_group"))
+    failure->kind = FailureKind::error;
+  failure->host = worker.name.host;
+  failure->rank = worker.name.rank;
+  failure->local_rank = worker.name.local_rank;
+  failure->pid = worker.process ? worker.process->pid() : 0;
+  if (!evidence.error_json.empty()) failure->error_file = worker.error_file;
+  tell_.failure(std::move(*failure));
 }
 
 bool Workers::any_running() const {
@@ -234,6 +260,7 @@ void Workers::signal_everything(int signal) {
 }
 
 void Workers::forward(int signal) {
+  passed_signals_.insert(signal);
   for (const auto& worker : workers_) {
     if (worker.process) worker.process->signal(signal);
   }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "launcher/diagnosis/post_mortem.hpp"
 #include "launcher/process/outputs.hpp"
 #include "launcher/process/reaper.hpp"
 #include "launcher/process/tree.hpp"
@@ -21,17 +22,24 @@ struct AttemptPlan {
   std::vector<Command> commands;
   Duration grace{};
   bool alone_on_console = false;
-  int world_size = 1;
-  int master_port = 0;
-  std::optional<fs::path> watch_parent;  // a private directory, under --hang-timeout
+  int gpus = 0;
+  int local_world_size = 1;
+  WatchPlan watch;
+  Catalogue site_errors;
+};
+
+// What the workers tell the job.
+struct WorkerReports {
+  std::function<void(Failure)> failure;
+  std::function<void(message::Progress)> progress;
+  std::function<void(message::Evidence)> evidence;
 };
 
 // One attempt's workers on this node, with everything that they start.
 class Workers {
  public:
   Workers(Loop& loop, Reaper& reaper, Outputs& outputs, Preloader& preloader, std::shared_ptr<LogTree> logs,
-          AttemptPlan plan, std::function<void(Failure)> on_failure,
-          std::function<void(message::Progress)> on_progress);
+          AttemptPlan plan, WorkerReports tell);
 
   // Starts them. However it ends, no process is left by then, and every failure has been reported.
   Async<> run() { return with_cleanup(supervise(), clear_up()); }
@@ -41,7 +49,7 @@ class Workers {
   // To each worker's own process: its data loaders would die of a signal that it only wants to hear about.
   void forward(int signal);
   void signal_everything(int signal);
-  void take_traces(std::function<void(message::Traces)> on_traces);
+  void take_evidence(const message::CollectEvidence& request);
 
  private:
   struct Worker {
@@ -51,6 +59,7 @@ class Workers {
     std::shared_ptr<std::atomic<std::uint64_t>> printed = std::make_shared<std::atomic<std::uint64_t>>();
     std::optional<std::string> errors_when_stopped;
     std::optional<Child> process;
+    Instant ended_at;
   };
 
   Async<> supervise();
@@ -60,11 +69,13 @@ class Workers {
   // The workers, their descendants, and every orphan.
   [[nodiscard]] std::vector<ProcessEntry> processes() const;
   Async<> report(const Worker& worker, ExitStatus status);
+  Async<HeldFacts> look_for_facts(const Worker& worker, ExitEvidence evidence, Catalogue candidates);
   [[nodiscard]] bool any_running() const;
   void end_leftovers();
+  [[nodiscard]] WatchedWorker watched(const Worker& worker) const;
   [[nodiscard]] std::vector<WatchedWorker> watched() const;
   Async<> keep_watch();
-  Async<> send_traces(std::function<void(message::Traces)> on_traces);
+  Async<> send_evidence(message::CollectEvidence request);
 
   Loop& loop_;
   Reaper& reaper_;
@@ -72,8 +83,7 @@ class Workers {
   Preloader& preloader_;
   std::shared_ptr<LogTree> logs_;
   AttemptPlan plan_;
-  std::function<void(Failure)> on_failure_;
-  std::function<void(message::Progress)> on_progress_;
+  WorkerReports tell_;
   WorkerWatch watch_;
 
   std::list<Worker> workers_;
@@ -82,6 +92,8 @@ class Workers {
   Alarm grace_;
   Instant give_up_ = never;
   std::int64_t oom_kills_before_;
+  std::set<int> passed_signals_;
+  bool was_questioned_ = false;
   bool stopping_ = false;
   bool forks_ = false;
 };

@@ -92,11 +92,6 @@ def test_a_preloaded_worker_gives_its_stack_without_our_frames(box):
     assert job.err.count("File ") == 1
 
 
-def test_without_the_flag_nothing_is_put_in_the_workers(box):
-    script = box.write("w.py", "import os, sys; print('PYTHONPATH' in os.environ, 'faulthandler' in sys.modules)")
-    assert box.run(script).out == "False False\n"
-
-
 def test_a_stopped_worker_is_named(box):
     job = box.start("--nodes=2", box.script(WORKER))
     os.kill(box.pid("0.1"), signal.SIGSTOP)

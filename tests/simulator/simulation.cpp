@@ -83,6 +83,7 @@ class World {
               .last_call_seconds = 1,
               .spares = pick(2),
               .lease_seconds = lease_seconds};
+    terms_.takes_evidence = pick(4) != 0;
     for (int node = 0; node < most + terms_.spares; ++node) add_node();
     fault_rate_ = 0.002 * (1 + pick(10));
   }
@@ -287,6 +288,9 @@ class World {
       if (!incoming) break;
       if (const auto* lead = std::get_if<message::Lead>(&*incoming))
         node.verdict = {now_ + step * pick(20), {.formation = lead->formation}};
+      // Some never answer.
+      if (const auto* request = std::get_if<message::CollectEvidence>(&*incoming); request != nullptr && pick(4) != 0)
+        connection->up.queue.emplace_back(soon(), message::Evidence{request->attempt});
       act(node, node.membership.receive(*incoming, now_));
     }
     if (node.connection != connection || node.status) return;

@@ -306,16 +306,3 @@ TEST_CASE("a node that leaves and comes back spends the budget, and growing does
   job.all_gone(2);
   CHECK(job.last<message::End>(0).status == 75);
 }
-
-TEST_CASE("of ranks with different stacks, the one that stands alone or is behind is the odd one out") {
-  const auto odd_rank = [](const std::vector<message::RankTrace>& ranks) {
-    HangDetector detector(0, {});
-    detector.add("a", {0, ranks});
-    return detector.describe_hang(1, {}).rank;
-  };
-  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 5}, {2, "waits", 5}}) == 1);
-  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 4}}) == 1);
-  CHECK(odd_rank({{0, "waits", 5}, {1, "sleeps", 5}}) == -1);
-  CHECK(odd_rank({{0, "waits", 5}, {1, "waits", 4}}) == -1);
-  CHECK(describe_ranks({0, 1, 2, 5, 7, 8}) == "0-2, 5, 7-8");
-}

@@ -5,7 +5,7 @@
 #include "launcher/base/text.hpp"
 #include "launcher/model/finding.hpp"
 #include "launcher/process/lines.hpp"
-#include "launcher/workers/post_mortem.hpp"
+#include "launcher/diagnosis/post_mortem.hpp"
 
 using namespace gpulaunch;
 
@@ -37,7 +37,7 @@ TEST_CASE("two writers never share a line") {
 
 TEST_CASE("an exit is a victim's only when its first exception is about communication") {
   const std::string during = "\nDuring handling of the above exception, another exception occurred:\n\n";
-  const auto lost = traceback("RuntimeError: Connection closed by peer");
+  const auto lost = traceback("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer");
   const auto bug = traceback("ValueError: bad shape");
   const auto kind = [](const std::string& errors) { return explain_exit({{.code = 1}, errors}).kind; };
   CHECK(kind(lost) == FailureKind::communication);
@@ -54,7 +54,7 @@ TEST_CASE("signals") {
         FailureKind::communication);
   CHECK(explain_exit({{.signal = SIGSEGV}}).kind == FailureKind::error);
   CHECK(explain_exit({{.signal = SIGTERM}}).kind == FailureKind::killed);
-  CHECK(contains(explain_exit({.status = {.signal = SIGKILL}, .out_of_memory = true}).detail, "out of memory"));
+  CHECK(contains(explain_exit({.status = {.signal = SIGKILL}, .facts = {{Fact::out_of_memory, ""}}}).detail, "out of memory"));
   CHECK_FALSE(contains(explain_exit({{.signal = SIGKILL}}).detail, "out of memory"));
 }
 

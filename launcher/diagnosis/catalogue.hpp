@@ -1,0 +1,52 @@
+// The known errors: a text or a signal, the facts that confirm it, its cause and its cure.
+#pragma once
+
+#include <map>
+
+#include "launcher/base/files.hpp"
+#include "launcher/model/failure.hpp"
+
+namespace gpulaunch {
+
+// Something that may be so of a failed worker's node.
+enum class Fact {
+  too_few_gpus,
+  gpu_for_each_worker,
+  shm_short,
+  disk_full,
+  out_of_memory,
+  signal_passed_on,
+  library_too_old,
+  blank_argument,
+};
+GPULAUNCH_JSON_ENUM(Fact, "too_few_gpus", "gpu_for_each_worker", "shm_short", "disk_full", "out_of_memory",
+                    "signal_passed_on", "library_too_old", "blank_argument")
+
+// Those that hold, each with its figures in words.
+using HeldFacts = std::map<Fact, std::string>;
+
+struct KnownError {
+  std::string id;
+  Strings texts;
+  std::vector<int> signals;
+  std::vector<Fact> when;
+  std::string quote;  // a line of the worker's stderr to show as evidence
+  bool is_certain = false;
+  std::string cause;
+  std::string cure;
+};
+
+using Catalogue = std::vector<KnownError>;
+
+const Catalogue& builtin_errors();
+// From SITE_DIR/errors. Throws UsageError.
+Catalogue read_site_errors(const fs::path& site_dir);
+
+// In any letter case, anywhere in the line. A * stands for any text.
+bool mentions(std::string_view line, std::string_view pattern);
+// The entries that fit an error's lines, or its signal, in their order.
+Catalogue find_candidates(const Catalogue& catalogue, const Strings& error_lines, int signal);
+// The first candidate whose facts hold.
+std::optional<Diagnosis> confirm(const Catalogue& candidates, const HeldFacts& facts, const Strings& stderr_lines);
+
+}  // namespace gpulaunch

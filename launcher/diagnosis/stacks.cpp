@@ -1,0 +1,88 @@
+#include "launcher/diagnosis/stacks.hpp"
+
+#include "launcher/base/files.hpp"
+#include "launcher/base/ranges.hpp"
+
+namespace gpulaunch {
+namespace {
+
+constexpr std::size_t most_frames = 16;
+constexpr std::size_t longest_source = 200;
+
+// The last thread whose heading starts so.
+Frames frames_of_thread(std::string_view dump, std::string_view heading) {
+  Frames frames;
+  bool is_wanted = false;
+  for (const auto& line : split(dump, '\n')) {
+    if (contains(line, "(most recent call first)")) {
+      is_wanted = line.starts_with(heading);
+      if (is_wanted) frames.clear();
+    } else if (auto frame = is_wanted ? parse_frame(line) : std::nullopt) {
+      frames.push_back(std::move(*frame));
+    }
+  }
+  const auto is_ours = [](const Frame& frame) { return contains(frame.file, "gpulaunch_preload"); };
+  frames.erase(std::ranges::find_if(frames, is_ours), frames.end());
+  return reversed(frames);
+}
+
+}  // namespace
+
+bool Frame::is_library() const {
+  return contains(file, "/lib/python") || contains(file, "/lib64/python") || contains(file, "-packages/") ||
+         file.starts_with("<frozen");
+}
+
+bool Frame::is_distributed() const {
+  return file.ends_with("torch/distributed/distributed_c10d.py") || file.ends_with("torch/distributed/rendezvous.py") ||
+         (file.ends_with("torch/distributed/utils.py") && function.starts_with("_"));
+}
+
+// File "train.py", line 3 in main; a traceback has a comma after the number.
+std::optional<Frame> parse_frame(std::string_view line) {
+  constexpr std::string_view opening = "  File \"";
+  const auto quote = line.rfind("\", line ");
+  if (!line.starts_with(opening) || quote == std::string_view::npos || quote < opening.size()) return std::nullopt;
+  const auto words = split_list(replace_all(line.substr(quote + 2), ",", " "), ' ');
+  if (words.size() < 4) return std::nullopt;
+  return Frame{std::string(line.substr(opening.size(), quote - opening.size())),
+               static_cast<int>(parse_integer(words[1]).value_or(0)), words[3]};
+}
+
+// It is the last thread listed.
+Frames main_thread_frames(std::string_view dump) { return frames_of_thread(dump, ""); }
+
+Frames crashed_frames(std::string_view dump) {
+  const auto start = dump.rfind("Fatal Python error");
+  if (start == std::string_view::npos) return {};
+  auto frames = frames_of_thread(dump.substr(start), "Current thread");
+  return frames.empty() ? main_thread_frames(dump.substr(start)) : frames;
+}
+
+const Frame* users_frame(const Frames& frames) {
+  const auto own = std::find_if(frames.rbegin(), frames.rend(), [](const Frame& frame) { return !frame.is_library(); });
+  if (own != frames.rend()) return &*own;
+  return frames.empty() ? nullptr : &frames.back();
+}
+
+std::string describe_place(const Frames& frames, std::string_view source) {
+  const auto* frame = users_frame(frames);
+  if (frame == nullptr) return "";
+  const auto code = trim(source).substr(0, longest_source);
+  return text("{}:{}{}", fs::path(frame->file).filename().string(), frame->line,
+              code.empty() ? " in " + frame->function : text(" `{}`", code));
+}
+
+std::string describe_stack(const Frames& frames, std::string_view source) {
+  const auto* own = users_frame(frames);
+  Strings lines;
+  for (std::size_t place = 0; place < frames.size(); ++place) {
+    const auto& frame = frames[place];
+    if (&frame != own && place + most_frames < frames.size()) continue;
+    lines.push_back(text("  File \"{}\", line {} in {}", frame.file, frame.line, frame.function));
+    if (&frame == own && !trim(source).empty()) lines.push_back(text("    {}", trim(source).substr(0, longest_source)));
+  }
+  return join(lines, "\n");
+}
+
+}  // namespace gpulaunch

@@ -1,0 +1,15 @@
+// Flags that contradict the scheduler. They are found before the wait for the other nodes. No I/O.
+#pragma once
+
+#include "launcher/placement/place.hpp"
+
+namespace gpulaunch {
+
+inline constexpr const char* extra_tasks_id = "launcher.extra_tasks";
+
+// For a process that joins others under torchrun's flags. Fills in the placement's hints.
+// Throws UsageError where the job cannot be what was meant, unless that id is among the ignored.
+void look_for_mistakes(const RendezvousSettings& settings, const Environment& env, const Strings& ignored,
+                       Placement& placement);
+
+}  // namespace gpulaunch

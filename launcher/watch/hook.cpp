@@ -1,0 +1,197 @@
+#include "launcher/watch/hook.hpp"
+
+#include <fcntl.h>
+
+#include <thread>
+
+#include "launcher/base/fd.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/post_mortem.hpp"
+#include "launcher/process/tree.hpp"
+#include "scripts/sitecustomize_py.hpp"
+
+namespace gpulaunch {
+namespace {
+
+constexpr std::size_t largest_answer = 16U << 10U;
+constexpr std::size_t largest_dump = 4U << 20U;
+constexpr std::size_t most_loaders = 4;
+constexpr auto loader_time = 100ms;
+
+// A worker could leave a pipe or a device under any of these names.
+std::string read_note(const fs::path& path, std::size_t limit = largest_answer) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) ? read_file(path, limit).value_or("") : "";
+}
+
+std::string status_field(pid_t pid, std::string_view name) {
+  for (const auto& line : split(read_file(text("/proc/{}/status", pid)).value_or(""), '\n')) {
+    if (line.starts_with(name)) return std::string(trim(line.substr(name.size())));
+  }
+  return "";
+}
+
+char state_of(pid_t pid) { return (status_field(pid, "State:") + 'X').front(); }
+
+// Without a handler, as after an exec, the signal would kill it.
+bool ask_for_stacks(pid_t pid) {
+  const auto caught = std::strtoull(status_field(pid, "SigCgt:").c_str(), nullptr, 16);
+  return (caught >> static_cast<unsigned>(stack_signal() - 1) & 1U) != 0 && ::kill(pid, stack_signal()) == 0;
+}
+
+// The main thread comes last, and ends in one of these.
+bool is_whole_dump(std::string_view dump) {
+  return dump.ends_with(" in <module>\n") || dump.ends_with(" in _run_module_as_main\n") || dump.ends_with("  ...\n");
+}
+
+std::string users_source(const Frames& frames) {
+  const auto* frame = users_frame(frames);
+  if (frame == nullptr || frame->is_library()) return "";
+  const auto lines = split(read_note(frame->file, largest_dump), '\n');
+  return frame->line > 0 && frame->line <= std::ssize(lines) ? lines[frame->line - 1] : "";
+}
+
+void describe_frames(const Frames& frames, RankEvidence& rank) {
+  if (frames.empty()) return;
+  const auto source = users_source(frames);
+  rank.place = describe_place(frames, source);
+  rank.stack = describe_stack(frames, source);
+  rank.in_distributed = frames.back().is_distributed();
+}
+
+template <class Condition>
+void wait_until(Instant deadline, Condition condition) {
+  while (!condition() && Clock::now() < deadline) std::this_thread::sleep_for(2ms);
+}
+
+struct Interview {
+  const WatchedWorker* worker = nullptr;
+  pid_t python = 0;  // behind a wrapper script, not the worker's own process
+  std::size_t dump_start = 0;
+  bool owes_stack = false;
+  bool owes_answer = false;
+
+  [[nodiscard]] std::string dump() const {
+    const auto all = read_note(worker->stem + ".stack", largest_dump);
+    return all.substr(std::min(dump_start, all.size()));
+  }
+
+  void ask_stack(pid_t pid) {
+    dump_start += dump().size();
+    owes_stack = ask_for_stacks(pid);
+  }
+
+  [[nodiscard]] bool is_over() const {
+    if (python == 0 || contains("XZTt", std::string(1, state_of(python))) || path_exists(worker->stem + ".last"))
+      return true;
+    return (!owes_stack || is_whole_dump(dump())) && (!owes_answer || path_exists(worker->stem + ".answer"));
+  }
+};
+
+// Its forked processes have its handler and its file, so they are asked in turn.
+std::string find_loader(Interview& interview, const std::vector<ProcessEntry>& processes, Instant deadline) {
+  std::size_t asked = 0;
+  for (const auto& process : processes) {
+    if (process.parent != interview.python || ++asked > most_loaders) continue;
+    interview.ask_stack(process.pid);
+    wait_until(std::min(deadline, Clock::now() + loader_time),
+               [&] { return !interview.owes_stack || is_whole_dump(interview.dump()); });
+    const auto frames = main_thread_frames(interview.dump());
+    const auto is_fetch = [](const Frame& frame) { return frame.file.ends_with("data/_utils/fetch.py"); };
+    if (std::ranges::any_of(frames, is_fetch)) return describe_place(frames, users_source(frames));
+  }
+  return "";
+}
+
+RankEvidence conclude(Interview& interview, const std::vector<ProcessEntry>& processes, fs::file_time_type started,
+                      Instant deadline) {
+  const auto& worker = *interview.worker;
+  auto rank = read_hook(worker, started);
+  if (worker.pid == 0) return rank;
+  const auto dump = interview.dump();
+  const auto frames = main_thread_frames(dump);
+  if (!rank.lost_contact || rank.place.empty()) describe_frames(frames, rank);
+  if (!dump.empty() && !worker.log_directory.empty()) replace_file(worker.log_directory + "/stacks.txt", dump);
+  const char state = state_of(interview.python != 0 ? interview.python : worker.pid);
+  rank.is_active = state == 'R';
+  if (state == 'T' || state == 't') rank.state = RankState::stopped;
+  if (state == 'D' && dump.empty() && interview.owes_stack) rank.state = RankState::in_kernel;
+  if (rank.state == RankState::stopped) {
+    rank.stack = "  no stack: its process is stopped";
+  } else if (rank.stack.empty()) {
+    rank.stack = interview.python != 0 ? "  no stack: it does not answer" : "  no stack: it has no Python hook";
+  }
+  const auto is_loader = [](const Frame& frame) { return frame.file.ends_with("utils/data/dataloader.py"); };
+  if (std::ranges::any_of(frames, is_loader)) rank.loader_place = find_loader(interview, processes, deadline);
+  return rank;
+}
+
+}  // namespace
+
+void install_hook(const fs::path& directory) {
+  fs::remove_all(directory);
+  fs::create_directories(directory);
+  replace_file(directory / "sitecustomize.py", embedded::sitecustomize_py());
+}
+
+bool ask_hook(const std::string& stem, Question question) {
+  const Fd pipe(::open((stem + ".ask").c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW));
+  ::unlink((stem + ".answer").c_str());
+  return pipe && ::write(pipe.get(), question == Question::collectives ? "c" : "w", 1) == 1;
+}
+
+RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started) {
+  RankEvidence rank;
+  rank.ranks = {worker.rank};
+  rank.ended_seconds_ago = worker.ended_seconds_ago;
+  if (worker.pid == 0) rank.state = worker.has_failed ? RankState::failed : RankState::finished;
+  if (rank.state == RankState::finished) return rank;
+  const auto last = read_last_traceback(worker.errors);
+  rank.lost_contact = last.lost_contact;
+  if (worker.has_failed || last.lost_contact) describe_frames(last.frames, rank);
+  if (worker.stem.empty()) return rank;
+  if (worker.has_failed && rank.place.empty())
+    describe_frames(crashed_frames(read_note(worker.stem + ".stack", largest_dump)), rank);
+  rank.collectives_started = parse_integer(trim(read_note(worker.stem + ".count"))).value_or(0);
+  const auto answer = Json::parse(read_note(worker.stem + (path_exists(worker.stem + ".last") ? ".last" : ".answer")),
+                                  nullptr, false);
+  try {
+    rank.hook = answer.get<HookAnswer>();
+  } catch (const std::exception&) {
+    return rank;
+  }
+  std::error_code error;
+  const auto written = fs::last_write_time(rank.hook.lock_file, error);
+  if (!error && written < started)
+    rank.stale_lock_seconds = std::chrono::duration<double>(fs::file_time_type::clock::now() - written).count();
+  return rank;
+}
+
+std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& workers, bool with_collectives,
+                                           fs::file_time_type started, Duration time) {
+  const auto deadline = Clock::now() + time;
+  const auto processes = descendants();
+  auto interviews = collect(workers, [&](const WatchedWorker& worker) {
+    Interview interview{&worker};
+    if (worker.pid == 0 || worker.stem.empty()) return interview;
+    const auto pid = static_cast<pid_t>(parse_integer(trim(read_note(worker.stem + ".pid"))).value_or(0));
+    if (find_by(processes, &ProcessEntry::pid, pid) == nullptr) return interview;
+    interview.python = pid;
+    if (path_exists(worker.stem + ".last")) return interview;
+    interview.ask_stack(pid);
+    interview.owes_answer = with_collectives && ask_hook(worker.stem, Question::collectives);
+    return interview;
+  });
+  for (const auto& interview : interviews) wait_until(deadline, [&] { return interview.is_over(); });
+  std::vector<RankEvidence> ranks;
+  ranks.reserve(interviews.size());
+  for (auto& interview : interviews) ranks.push_back(conclude(interview, processes, started, deadline));
+  return ranks;
+}
+
+std::string read_crash_stack(const std::string& stem) {
+  const auto frames = crashed_frames(read_note(stem + ".stack", largest_dump));
+  return describe_stack(frames, users_source(frames));
+}
+
+}  // namespace gpulaunch

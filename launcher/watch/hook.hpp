@@ -1,0 +1,46 @@
+// The agent's side of sitecustomize.py. The two talk through files that start with one stem for each worker.
+// Everything here may block on the file system.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+
+#include "launcher/base/files.hpp"
+#include "launcher/base/time.hpp"
+#include "launcher/model/evidence.hpp"
+
+namespace gpulaunch {
+
+// It makes faulthandler print every thread's stack.
+inline int stack_signal() { return SIGRTMAX - 3; }
+
+struct WatchedWorker {
+  int rank = 0;
+  pid_t pid = 0;  // 0 once it has ended
+  std::string stem;
+  std::string log_directory;
+  std::string errors;  // the end of its stderr
+  std::uint64_t bytes_printed = 0;
+  bool has_failed = false;
+  double ended_seconds_ago = 0;
+};
+
+enum class Question {
+  waits,        // what it waits for, without a signal: harmless to a healthy job
+  collectives,  // the same, and its flight recorder
+};
+
+// Empties the directory first.
+void install_hook(const fs::path& directory);
+// False when no thread is there to answer.
+bool ask_hook(const std::string& stem, Question question);
+// What the hook has said so far, of a worker that runs or has ended. `started` is when the attempt did.
+RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started);
+// Asks each worker, and waits until all have answered or that time is up.
+std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& workers, bool with_collectives,
+                                           fs::file_time_type started, Duration time);
+// Empty when it did not crash in Python.
+std::string read_crash_stack(const std::string& stem);
+
+}  // namespace gpulaunch
