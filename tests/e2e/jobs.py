@@ -69,3 +69,14 @@ def events(box, name="events"):
 
 def wait_for_event(box, kind, count=1):
     wait_until(lambda: sum(event["event"] == kind for event in events(box)) >= count, f"the event {kind}")
+
+
+# The ranks meet before the timeout counts, since busy cores start them far apart.
+MEETING = """
+import atexit, datetime, torch, torch.distributed as dist
+on_gpu = torch.cuda.is_available()
+total = torch.ones(3, device="cuda" if on_gpu else "cpu")
+ready(); [wait_for(f"rank{other}.pid") for other in range(int(os.environ["WORLD_SIZE"]))]
+def start(seconds=6, **options):
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(seconds=seconds), **options)
+"""

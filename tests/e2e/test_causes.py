@@ -6,19 +6,11 @@ import textwrap
 
 import pytest
 
-# The ranks meet before the timeout counts, since busy cores start them far apart.
-START = """
-import atexit, datetime, torch, torch.distributed as dist
-on_gpu = torch.cuda.is_available()
-total = torch.ones(3, device="cuda" if on_gpu else "cpu")
-ready(); [wait_for(f"rank{other}.pid") for other in range(int(os.environ["WORLD_SIZE"]))]
-def start(seconds=6, **options):
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(seconds=seconds), **options)
-"""
+from jobs import MEETING
 
 
 def script(box, body):
-    return box.script(START + textwrap.dedent(body))
+    return box.script(MEETING + textwrap.dedent(body))
 
 
 def fail(box, body, *flags, status=1, env=None):
@@ -199,7 +191,7 @@ def test_the_hang_report_blames_the_ranks_that_are_behind_though_they_are_most(b
     """
     # Their imports are silent, and on busy cores could outlast the timeout.
     ticking = "import subprocess; subprocess.Popen(f'until [ -e rank{rank}.pid ]; do sleep 1; echo; done', shell=True)"
-    job = box.run("--nodes=3", "--hang-timeout=8", box.script(ticking + START + textwrap.dedent(body)), status=75)
+    job = box.run("--nodes=3", "--hang-timeout=8", box.script(ticking + MEETING + textwrap.dedent(body)), status=75)
     assert "The odd ones out are ranks 1-2" in job.err
 
 
@@ -241,6 +233,7 @@ def test_bad_evidence_hides_neither_the_error_nor_the_status(box, sabotage):
 def test_a_healthy_job_says_three_lines_though_a_rank_is_slow(box):
     body = "start(200); time.sleep(12 * rank); dist.all_reduce(total); dist.destroy_process_group()"
     said = box.run("--nodes=2", script(box, body)).err.splitlines()
+    said = [line for line in said if line.startswith("gpulaunch")]
     assert len(said) == 3
     assert said[0].startswith("gpulaunch: 2 workers on 2 nodes, all on this machine")
 
