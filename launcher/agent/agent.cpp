@@ -41,7 +41,8 @@ class Agent {
         scratch_(setup_.directories.scratch.make()),
         node_(loop, reaper_, setup_.node, setup_.builtins, setup_.env, placement_, setup_.local, scratch_),
         reporter_(loop, outputs_, setup_.reports, setup_.env,
-                  {mode_, node_.info().host, setup_.node.job.python, placement_.one_command, node_.prints_progress(), placement_.one_machine}),
+                  {mode_, node_.info().host, setup_.node.job.python, placement_.one_command, node_.prints_progress(),
+                   placement_.one_machine}),
         link_(loop, placement_, setup_.rendezvous, std::move(setup_.listener),
               [this](Fd listener) { start_server(std::move(listener)); }),
         session_(
@@ -327,7 +328,8 @@ class Agent {
     if (reporter_.state().attempts == 1) hint_at_an_unused_store(context);
     WorkerReports reports{[this](Failure failure) { session_.worker_failed(std::move(failure)); },
                           [this](message::Progress progress) { session_.report(std::move(progress)); }, sender()};
-    workers_ = std::make_unique<Workers>(loop_, reaper_, outputs_, preloader_, logs_, std::move(plan), std::move(reports));
+    workers_ =
+        std::make_unique<Workers>(loop_, reaper_, outputs_, preloader_, logs_, std::move(plan), std::move(reports));
     node_.release_driver();
     has_workers_.notify();
   }

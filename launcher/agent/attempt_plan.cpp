@@ -52,7 +52,8 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const W
   plan.watch.master_port = context.master_port;
   plan.watch.world_size = context.place.world_size;
   plan.watch.host = node.info().host;
-  if (!watching.scratch.empty() && takes_hook(context, watching)) plan.watch.hook_directory = watching.scratch / "watch";
+  if (!watching.scratch.empty() && takes_hook(context, watching))
+    plan.watch.hook_directory = watching.scratch / "watch";
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
     plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
                           context.first_local_rank + local_rank});

@@ -95,7 +95,8 @@ class Parser {
   void record(const Option& option, std::optional<std::string> value) {
     if (option.is_switch()) value = "1";
     if (!value && (!more() || peek().starts_with("--"))) {
-      throw UsageError(text("argument {}: {} needs a value ({}). If a shell variable stands there, it is unset", taken_, option.flag(), option.value_name));
+      throw UsageError(text("argument {}: {} needs a value ({}). If a shell variable stands there, it is unset", taken_,
+                            option.flag(), option.value_name));
     }
     give(result_.options, option, {value ? *value : take(), option.flag(), Source::flag});
   }

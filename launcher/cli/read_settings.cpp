@@ -82,8 +82,18 @@ std::string unquoted(std::string_view value) {
 
 void read_rdzv_conf(const Given& conf, RendezvousSettings& settings, Strings& warnings) {
   // All that torchrun's static and c10d backends read.
-  const Strings known{"timeout", "join_timeout", "last_call_timeout", "is_host", "store_type", "close_timeout",
-                      "heartbeat_timeout", "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "use_libuv", "rank"};
+  const Strings known{"timeout",
+                      "join_timeout",
+                      "last_call_timeout",
+                      "is_host",
+                      "store_type",
+                      "close_timeout",
+                      "heartbeat_timeout",
+                      "read_timeout",
+                      "keep_alive_interval",
+                      "keep_alive_max_attempt",
+                      "use_libuv",
+                      "rank"};
   std::map<std::string, Given> entries;
   for (const auto& item : split_list(unquoted(conf.value), ',')) {
     const auto equals = item.find('=');
@@ -130,13 +140,15 @@ std::string to_run_id(const Given& id) {
 
 // Where the job would otherwise meet on loopback, without a word.
 void check_empty_addresses(const Lookup& given, const RendezvousSettings& settings, Strings& warnings) {
-  if (settings.nodes.max == 1 || settings.standalone || settings.local || settings.endpoint || settings.master_addr) return;
+  if (settings.nodes.max == 1 || settings.standalone || settings.local || settings.endpoint || settings.master_addr)
+    return;
   constexpr const char* problem = "the value is empty, so a shell variable is probably unset";
   const auto* master = given.even_if_empty("master-addr");
   if (master != nullptr && !settings.get_nodes && !settings.c10d)
     throw UsageError(text("{}: {}. Every node needs the address of node rank 0", master->place, problem));
   if (const auto* empty = master != nullptr ? master : given.even_if_empty("rdzv-endpoint"))
-    warnings.push_back(text("{}: {}. The job has no address to meet at but this machine's or a scheduler's", empty->place, problem));
+    warnings.push_back(
+        text("{}: {}. The job has no address to meet at but this machine's or a scheduler's", empty->place, problem));
 }
 
 RendezvousSettings read_rendezvous(const Lookup& given, Strings& warnings) {
@@ -246,7 +258,8 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
     read_preload(*modules, settings, all.warnings);
   if (const auto* watch = given("watch")) settings.watch = to_switch(*watch);
   // After a flag, it may be that flag's value.
-  if (const auto& words = settings.entrypoint; words.size() > 1 && !words.back().empty() && trim(words.back()).empty() &&
+  if (const auto& words = settings.entrypoint; words.size() > 1 && !words.back().empty() &&
+                                               trim(words.back()).empty() &&
                                                (words.size() == 2 || !words[words.size() - 2].starts_with('-')))
     all.warnings.push_back(text("the script's last argument is '{}'. {}", words.back(), cut_off_command_hint));
   if (const auto* role = given.even_if_empty("role")) settings.role = role->value;
@@ -363,7 +376,8 @@ void check_operands(const Lookup& given, const std::string& subcommand, Settings
     if (!has_one || operands.size() > 1) throw UsageError("gpulaunch snapshot takes one directory, after any flags");
     settings.snapshot_dir = operands.front();
   } else if (settings.tool == Tool::status && has_one && parse_integer(operands.front())) {
-    throw UsageError("gpulaunch status asks this machine. For a Slurm job, run: " + slurm_status_command(operands.front()));
+    throw UsageError("gpulaunch status asks this machine. For a Slurm job, run: " +
+                     slurm_status_command(operands.front()));
   } else if (!operands.empty()) {
     throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", subcommand, operands.front()));
   }

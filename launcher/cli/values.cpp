@@ -14,7 +14,8 @@ Given part_of(const Given& given, std::string value) { return {std::move(value),
 std::string suspect_the_shell(const Given& given) {
   const auto& value = given.value;
   if (given.source != Source::flag) return "";
-  if (value.empty() || (value.starts_with(':') && !value.starts_with("::")) || value.ends_with(':') || value.ends_with('='))
+  if (value.empty() || (value.starts_with(':') && !value.starts_with("::")) || value.ends_with(':') ||
+      value.ends_with('='))
     return ". A shell variable is probably unset";
   if (trim(value).empty()) return text(". {}", cut_off_command_hint);
   if (value.ends_with(".py")) return ". That looks like the script, so a shell variable before it is probably unset";

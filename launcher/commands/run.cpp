@@ -162,7 +162,7 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
                  std::move(*link),
                  std::exchange(listener, {}),
                  std::exchange(metrics, {}),
- site_errors});
+                 site_errors});
     listener.reset();
     metrics.reset();
   }
@@ -207,7 +207,8 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
     return placement.starter == Starter::srun ? start_with_srun(order) : start_over_ssh(order);
   }
   env.erase(token_variable);
-  if (rendezvous.get_nodes && !settings.output.prefix_template) settings.output.prefix_template = "[${role_name}${rank}]:";
+  if (rendezvous.get_nodes && !settings.output.prefix_template)
+    settings.output.prefix_template = "[${role_name}${rank}]:";
   settle_address(placement, rendezvous, env);
   default_worker_count(settings.workers, placement, invocation.over_ssh);
   return keep_nodes(settings, placement, builtins, env, std::move(invocation.control));

@@ -15,6 +15,7 @@ KnownError read_known_error(DataTable& table) {
   error.texts = table.words("text");
   for (const auto& pattern : error.texts)
     table.require(pattern.find_first_not_of("* ") != std::string::npos, "text", "would fit every error");
+  error.inside = table.words("inside");
   for (const auto& name : table.words("signal")) {
     const auto number = signal_number(upper(name));
     table.require(number.has_value(), "signal", text("has '{}', which is no signal's name", name));
@@ -41,6 +42,18 @@ DataTable::Reader add_to(Catalogue& catalogue) {
   };
 }
 
+// In any letter case, anywhere in the line. A * stands for any text.
+bool mentions(std::string_view line, std::string_view pattern) {
+  const auto folded = lower(line);
+  std::size_t place = 0;
+  for (const auto& part : split(lower(pattern), '*')) {
+    place = folded.find(part, place);
+    if (place == std::string::npos) return false;
+    place += part.size();
+  }
+  return true;
+}
+
 }  // namespace
 
 const Catalogue& builtin_errors() {
@@ -58,24 +71,17 @@ Catalogue read_site_errors(const fs::path& site_dir) {
   return catalogue;
 }
 
-bool mentions(std::string_view line, std::string_view pattern) {
-  const auto folded = lower(line);
-  std::size_t place = 0;
-  for (const auto& part : split(lower(pattern), '*')) {
-    place = folded.find(part, place);
-    if (place == std::string::npos) return false;
-    place += part.size();
-  }
-  return true;
-}
-
-Catalogue find_candidates(const Catalogue& catalogue, const Strings& error_lines, int signal) {
+Catalogue find_candidates(const Catalogue& catalogue, const Symptoms& symptoms) {
   const auto is_mentioned = [&](const std::string& pattern) {
-    return std::ranges::any_of(error_lines, [&](const std::string& line) { return mentions(line, pattern); });
+    return std::ranges::any_of(symptoms.error_lines, [&](const std::string& line) { return mentions(line, pattern); });
   };
   Catalogue candidates;
   for (const auto& error : catalogue) {
-    if (has(error.signals, signal) || std::ranges::any_of(error.texts, is_mentioned)) candidates.push_back(error);
+    const bool is_inside = error.inside.empty() || std::ranges::any_of(symptoms.frames, [&](const Frame& frame) {
+                             return has(error.inside, frame.function);
+                           });
+    if (is_inside && (has(error.signals, symptoms.signal) || std::ranges::any_of(error.texts, is_mentioned)))
+      candidates.push_back(error);
   }
   return candidates;
 }

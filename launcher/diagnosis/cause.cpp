@@ -4,6 +4,7 @@
 #include <set>
 
 #include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/lost_contact.hpp"
 #include "launcher/diagnosis/ranks.hpp"
 
 namespace gpulaunch {
@@ -16,8 +17,10 @@ constexpr std::size_t most_stacks = 6;
 constexpr std::size_t most_remembered = 8;
 
 constexpr const char* same_order_cure =
-    "every rank must make the same collectives in the same order. Look for one under an `if` on the rank or the data";
-constexpr const char* world_size_cure = "leave world_size and rank out of init_process_group, or take WORLD_SIZE and RANK";
+    "every rank must make the same collectives in the same order. Look for one under an `if` on the rank or the data, "
+    "and for a number of steps that differs";
+constexpr const char* world_size_cure =
+    "leave world_size and rank out of init_process_group, or take WORLD_SIZE and RANK";
 constexpr const char* lock_cure = "delete it, if no build or download is running";
 
 using Ranks = std::vector<const RankEvidence*>;
@@ -90,6 +93,31 @@ std::optional<Diagnosis> repeated_rank(const Case& job) {
   return {};
 }
 
+std::optional<Diagnosis> own_address(const Case& job) {
+  const auto lost = job.ranks_where([](const RankEvidence& rank) {
+    return !rank.hook.own_address.empty() && rank.hook.collectives.empty() && waits_for_peers(rank);
+  });
+  // Ranks that meet at the script's address may still wait for one that is late.
+  if (lost.empty() || !job.ranks_where(std::not_fn(waits_for_peers)).empty()) return {};
+  return Diagnosis{
+      "ranks.own_address", Confidence::likely,
+      text("the ranks did not meet, as the script chose an address of its own: on {}, {}",
+           name_ranks(lost.front()->ranks), join(lost.front()->hook.own_address, " and ")),
+      "leave MASTER_ADDR and MASTER_PORT as gpulaunch sets them, and give init_process_group no init_method"};
+}
+
+// A handler that saves a checkpoint calls collectives, and the error itself is never printed.
+std::optional<Diagnosis> caught_error(const Case& job) {
+  const auto handling = job.ranks_where([](const RankEvidence& rank) {
+    return !rank.hook.handling.empty() && !is_about_communication(rank.hook.handling);
+  });
+  if (handling.empty() || std::ssize(numbers_of(handling)) == job.evidence.world_size) return {};
+  return blaming(handling,
+                 {"ranks.caught_error", Confidence::likely,
+                  text("{} left the others, to handle {}", names_of(handling), handling.front()->hook.handling),
+                  "mend that error. A handler that only some ranks reach must raise again, and make no collective"});
+}
+
 std::optional<Diagnosis> stale_lock(const Case& job) {
   const auto held = job.ranks_where([](const RankEvidence& rank) { return rank.stale_lock_seconds.has_value(); });
   if (held.empty()) return {};
@@ -119,12 +147,14 @@ std::optional<Diagnosis> different_collectives(const Case& job) {
   for (const auto& [slot, versions] : calls) {
     if (versions.size() < 2) continue;
     auto sides = collect(versions, [](const auto& version) { return std::pair(numbers_of(version.second), &version); });
-    std::ranges::stable_sort(sides, {}, [](const auto& side) { return std::pair(side.first.size(), side.first.front()); });
+    std::ranges::stable_sort(sides, {},
+                             [](const auto& side) { return std::pair(side.first.size(), side.first.front()); });
     const auto called = collect(
         sides, [](const auto& side) { return text("{} called {}", name_ranks(side.first), side.second->first); });
     const auto kind = [](const auto& side) { return side.second->first.substr(0, side.second->first.find(' ')); };
     const Diagnosis diagnosis{
-        "ranks.different_collectives", Confidence::certain, "the ranks disagree about a collective: " + abbreviate(called, 3),
+        "ranks.different_collectives", Confidence::certain,
+        "the ranks disagree about a collective: " + abbreviate(called, 3),
         kind(sides[0]) != kind(sides[1])
             ? same_order_cure
             : "every rank must pass the same size and type to a collective, and make the same ones in the same order"};
@@ -161,14 +191,15 @@ std::optional<Diagnosis> frozen_rank(const Case& job) {
   };
   if (!job.timed_out()) return {};
   if (const auto stopped = in_state(RankState::stopped); !stopped.empty()) {
-    return blaming(stopped, {"ranks.stopped", Confidence::certain,
-                             text("the others waited for {}, which a signal or a debugger had stopped", names_of(stopped)),
-                             "find what sent SIGSTOP, or leave the debugger"});
+    return blaming(stopped,
+                   {"ranks.stopped", Confidence::certain,
+                    text("the others waited for {}, which a signal or a debugger had stopped", names_of(stopped)),
+                    "find what sent SIGSTOP, or leave the debugger"});
   }
   const auto blocked = in_state(RankState::in_kernel);
   if (blocked.empty()) return {};
   return blaming(blocked, {"ranks.blocked", Confidence::likely,
-                           text("the others waited for {}, which was blocked in a file system or a driver", names_of(blocked)),
+                           text("the others waited for {}, blocked in a file system or a driver", names_of(blocked)),
                            "look at dmesg and the mounts on that host"});
 }
 
@@ -186,12 +217,14 @@ std::optional<Diagnosis> early_exit(const Case& job) {
   const auto gone = awaited_where(
       job, [](const RankEvidence& rank) { return rank.state == RankState::finished || rank.hook.is_exiting; });
   if (gone.empty()) return {};
-  const bool all_exited = std::ranges::all_of(gone, [](const auto* rank) { return rank->state == RankState::finished; });
-  return blaming(gone, {"ranks.early_exit", all_exited ? Confidence::certain : Confidence::likely,
-                        text("{} {} while the others were in a collective", names_of(gone),
-                             all_exited ? "exited with status 0" : "had left the script"),
-                        "give every rank the same number of steps, and look for an exit or a caught error on that rank. "
-                        "For uneven data, DistributedDataParallel has join()"});
+  const bool all_exited =
+      std::ranges::all_of(gone, [](const auto* rank) { return rank->state == RankState::finished; });
+  return blaming(
+      gone, {"ranks.early_exit", all_exited ? Confidence::certain : Confidence::likely,
+             text("{} {} while the others were in a collective", names_of(gone),
+                  all_exited ? "exited with status 0" : "had left the script"),
+             "give every rank the same number of steps, or use DistributedDataParallel's join(). What one rank does "
+             "alone, such as evaluating, needs the unwrapped model"});
 }
 
 std::optional<Diagnosis> late_rank(const Case& job) {
@@ -202,18 +235,19 @@ std::optional<Diagnosis> late_rank(const Case& job) {
   Diagnosis diagnosis{"ranks.late", Confidence::certain,
                       text("{} {} for {}, which ", names_of(waiting),
                            job.failure.kind == FailureKind::hang ? "waited" : "timed out waiting", names_of(late))};
+  const auto* was = numbers_of(late).size() == 1 ? "was" : "were";
   // Without a stack, they may have been waiting too.
   if (!all([](const RankEvidence* rank) { return !rank->place.empty(); })) diagnosis.confidence = Confidence::likely;
   if (all([](const RankEvidence* rank) { return !rank->loader_place.empty(); })) {
     diagnosis.cause += "waited for data";
     diagnosis.cure = "look at what the data loader reads there. num_workers=0 shows it in the worker's own stack";
   } else if (all([](const RankEvidence* rank) { return rank->is_active; })) {
-    diagnosis.cause += "was alive and still working";
+    diagnosis.cause += text("{} alive and still working", was);
     diagnosis.cure = text("do that work before the job, or {}", job.failure.kind == FailureKind::hang
-                                                                     ? "raise --hang-timeout"
-                                                                     : "give init_process_group a longer timeout");
+                                                                    ? "raise --hang-timeout"
+                                                                    : "give init_process_group a longer timeout");
   } else {
-    diagnosis.cause += "was alive and never came";
+    diagnosis.cause += text("{} alive and never came", was);
     diagnosis.cure = "look at what holds it at the line below. If that is meant to take so long, raise the timeout";
   }
   return blaming(late, diagnosis);
@@ -240,8 +274,9 @@ std::optional<Diagnosis> all_waiting(const Case& job) {
 }
 
 // A mistake in the script first: it also makes ranks late, or leave early.
-constexpr std::array rules{wrong_world_size, repeated_rank, different_collectives, stale_lock, frozen_rank,
-                           silent_node,      early_exit,    late_rank,             all_waiting};
+constexpr std::array rules{
+    wrong_world_size, repeated_rank, own_address, stale_lock, caught_error, different_collectives,
+    frozen_rank,      silent_node,   early_exit,  late_rank,  all_waiting};
 
 // Those at fault first, and then the rarest.
 Strings describe_everyone(const Case& job, const std::vector<int>& blamed) {
@@ -253,7 +288,8 @@ Strings describe_everyone(const Case& job, const std::vector<int>& blamed) {
   }
   auto groups = collect(by_doing, [](const auto& entry) { return entry.second; });
   std::ranges::stable_sort(groups, {}, [&](const RankEvidence& group) {
-    return std::tuple(!std::ranges::binary_search(blamed, group.ranks.front()), group.ranks.size(), group.ranks.front());
+    return std::tuple(!std::ranges::binary_search(blamed, group.ranks.front()), group.ranks.size(),
+                      group.ranks.front());
   });
   auto lines = collect(groups, describe_doing);
   if (lines.size() <= most_rank_lines) return lines;
@@ -296,7 +332,8 @@ void describe_hang(Failure& hang, const JobEvidence& evidence, const Diagnosis& 
     const auto& odd = diagnosis.ranks.empty() ? groups.front().ranks : diagnosis.ranks;
     hang.rank = odd.front();
     hang.host = diagnosis.ranks.empty() ? groups.front().host : diagnosis.host;
-    hang.detail += text(". The odd {} {}, on {}", odd.size() == 1 ? "one out is" : "ones out are", name_ranks(odd), hang.host);
+    hang.detail +=
+        text(". The odd {} {}, on {}", odd.size() == 1 ? "one out is" : "ones out are", name_ranks(odd), hang.host);
   } else if (groups.size() == 1 && evidence.world_size > 1) {
     hang.detail += ". Every rank is at the same place";
   }
@@ -305,7 +342,8 @@ void describe_hang(Failure& hang, const JobEvidence& evidence, const Diagnosis& 
     // The oddest, and the last.
     if (lines.size() / 2 + 1 >= most_stacks && &group != &groups.back()) continue;
     const auto* last = current_collective(group);
-    lines.push_back(text("{}{}:", name_ranks(group.ranks), last == nullptr ? "" : ", last in " + describe_collective(*last)));
+    lines.push_back(
+        text("{}{}:", name_ranks(group.ranks), last == nullptr ? "" : ", last in " + describe_collective(*last)));
     lines.push_back(group.state == RankState::finished ? "  it has ended" : group.stack);
   }
   if (!evidence.nccl_status.empty()) append(lines, {"NCCL's status:", evidence.nccl_status});

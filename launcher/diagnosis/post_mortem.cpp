@@ -4,6 +4,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/text.hpp"
+#include "launcher/diagnosis/lost_contact.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -15,46 +16,6 @@ constexpr std::size_t traceback_lines = 40;
 constexpr std::size_t lines_after_fatal_traceback = 20;
 constexpr std::size_t lines_after_pending_traceback = 3;
 constexpr std::size_t max_line = 500;
-
-constexpr auto lost_contact_phrases = std::to_array<std::string_view>({
-    "gloo/transport",
-    "connectFullMesh failed",
-    "DistNetworkError",
-    "DistStoreError",
-    "failed to recv",
-    "failed to pass monitoredBarrier",
-    "ncclRemoteError",
-    "remote process exited",
-    "retrieving ncclUniqueId",
-    "watchdog caught collective",
-    "collective operation timeout",
-    "NCCL communicator was aborted",
-    "coordination service",
-    "distributed service detected fatal errors",
-});
-// A download says these too, so they count only from one of the libraries below.
-constexpr auto broken_connection_phrases = std::to_array<std::string_view>({
-    "connection reset",
-    "ConnectionResetError",
-    "connection closed by",
-    "connection refused",
-    "broken pipe",
-    "socket closed",
-    "timed out",
-    "timeout",
-});
-constexpr auto communication_libraries =
-    std::to_array<std::string_view>({"gloo", "nccl", "c10d", "TCPStore", "torch.distributed"});
-
-template <class Phrases>
-bool mentions_any(std::string_view words, const Phrases& phrases) {
-  return std::ranges::any_of(phrases, [&](std::string_view phrase) { return mentions(words, phrase); });
-}
-
-bool is_about_communication(std::string_view line, bool from_distributed) {
-  return mentions_any(line, lost_contact_phrases) || (mentions_any(line, broken_connection_phrases) &&
-                                                      (from_distributed || mentions_any(line, communication_libraries)));
-}
 
 // Python colours its tracebacks on a terminal.
 std::string without_colours(std::string line) {
@@ -121,7 +82,7 @@ bool has_lost_contact(const Strings& lines, const std::vector<Traceback>& chain)
   if (chain.empty()) {
     return std::ranges::any_of(split(excerpt(lines, 0, plain_lines), '\n'), [](const std::string& line) {
       // torch warns of its store at many a healthy exit.
-      return !line.starts_with("[W") && is_about_communication(line, false);
+      return !line.starts_with("[W") && is_about_communication(line);
     });
   }
   const auto frames = frames_in(lines, chain.front());
@@ -186,8 +147,9 @@ Catalogue candidates_for(const ExitEvidence& evidence, const Catalogue& site_err
   const bool is_victim = !chain.empty() && has_lost_contact(lines, chain);
   auto said = error_lines(lines, chain);
   if (is_victim && chain.size() > 1) said.resize(1);
-  auto candidates = find_candidates(site_errors, said, signal);
-  append(candidates, find_candidates(builtin_errors(), said, signal));
+  const Symptoms symptoms{said, chain.empty() ? Frames() : frames_in(lines, chain.back()), signal};
+  auto candidates = find_candidates(site_errors, symptoms);
+  append(candidates, find_candidates(builtin_errors(), symptoms));
   return candidates;
 }
 
@@ -214,8 +176,8 @@ Failure explain_exit(const ExitEvidence& evidence, const Catalogue& candidates) 
       failure.detail += ", which gpulaunch did not send";
     }
   } else if (signal != 0 && !evidence.crash_stack.empty()) {
-    failure.output += text("{}Python's stack, innermost call last:\n{}", failure.output.empty() ? "" : "\n",
-                           evidence.crash_stack);
+    failure.output +=
+        text("{}Python's stack, innermost call last:\n{}", failure.output.empty() ? "" : "\n", evidence.crash_stack);
   }
   return failure;
 }

@@ -19,8 +19,9 @@ std::string describe_state(const RankEvidence& rank) {
     case RankState::in_kernel:
       return "blocked in the kernel, and not answering";
     case RankState::finished:
-      return rank.ended_seconds_ago < 1 ? "exited with status 0"
-                                        : text("exited with status 0, {} earlier", describe_age(rank.ended_seconds_ago));
+      return rank.ended_seconds_ago < 1
+                 ? "exited with status 0"
+                 : text("exited with status 0, {} earlier", describe_age(rank.ended_seconds_ago));
     case RankState::failed:
     case RankState::running:
       break;

@@ -28,10 +28,13 @@ struct HookAnswer {
   bool awaits_env_peers = false;        // in init_process_group, at the launcher's address
   std::string lock_file;                // that it waits for
   bool is_exiting = false;
+  Strings own_address;   // what the script put in place of MASTER_ADDR and MASTER_PORT
+  std::string handling;  // the exception in whose handler it is
 
   bool operator==(const HookAnswer&) const = default;
 };
-GPULAUNCH_JSON(HookAnswer, collectives, groups, world_size, other_rank, awaits_env_peers, lock_file, is_exiting)
+GPULAUNCH_JSON(HookAnswer, collectives, groups, world_size, other_rank, awaits_env_peers, lock_file, is_exiting,
+               own_address, handling)
 
 enum class RankState {
   running,
@@ -58,8 +61,8 @@ struct RankEvidence {
   HookAnswer hook;
   std::optional<double> stale_lock_seconds;  // the age of a lock file from before this attempt
 };
-GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, in_distributed, place, stack,
-               loader_place, collectives_started, hook, stale_lock_seconds)
+GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, in_distributed, place,
+               stack, loader_place, collectives_started, hook, stale_lock_seconds)
 
 // A key that the workers' store lacks.
 struct AwaitedKey {

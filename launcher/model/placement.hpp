@@ -56,9 +56,9 @@ struct Placement {
   LocalNode task;          // among the scheduler's tasks on this host
   std::string task_group;  // equal for those tasks, and for no others
   std::optional<Allocation> allocation;
-  Findings findings;  // about machines that the job leaves out
+  Findings findings;         // about machines that the job leaves out
   std::string waiting_hint;  // why the others may never come
-  std::string rank_doubt;  // why node_rank may be a slip
+  std::string rank_doubt;    // why node_rank may be a slip
   bool counted_by_scheduler = false;
   bool answers_for_slurm = false;  // the workers' SLURM_ variables are to describe them
 };

@@ -118,7 +118,8 @@ Async<> Node::discover() {
   fit_workers();
   append(found.findings, size_.findings);
   const auto& script = inventory_.script;
-  const bool uses_gpus = settings_.checks.nccl && !script.asks_for_gloo && (script.names_gpus || settings_.job.command != Mode::run);
+  const bool uses_gpus =
+      settings_.checks.nccl && !script.asks_for_gloo && (script.names_gpus || settings_.job.command != Mode::run);
   if (uses_gpus) append(found.findings, judge_worker_count(size_));
   for (auto& finding : found.findings) finding.node = info_.host;
   if (local_.index == 0) append(found.findings, placement_.findings);

@@ -122,7 +122,8 @@ NodeSize size_node(const WorkerSettings& settings, const Placement& placement, L
 
 Findings judge_worker_count(const NodeSize& size) {
   const auto gpus = std::ssize(size.share.own);
-  if (gpus == 0 || size.workers <= gpus || find_by(size.findings, &Finding::id, "launcher.gpus_shared") != nullptr) return {};
+  if (gpus == 0 || size.workers <= gpus || find_by(size.findings, &Finding::id, "launcher.gpus_shared") != nullptr)
+    return {};
   return {{"launcher.too_few_gpus", Severity::warning,
            text("this node has {} and {}", counted(size.workers, "worker"), counted(gpus, "GPU")),
            "lower --nproc-per-node, unless the workers share GPUs on purpose. NCCL allows only one rank on a GPU"}};

@@ -2,29 +2,32 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
-#include "launcher/placement/slurm.hpp"
+#include "launcher/placement/schedulers.hpp"
 
 namespace gpulaunch {
 
 void look_for_mistakes(const RendezvousSettings& settings, const Environment& env, const Strings& ignored,
                        Placement& placement) {
   const int nodes = settings.nodes.max;
-  if (!settings.has_count || settings.get_nodes || nodes == 1 || allocated_nodes(env) < 2) return;
-  if (!is_in_slurm_step(env)) {
+  const int allocated = number_in(env, "SLURM_JOB_NUM_NODES").value_or(0);
+  if (!settings.has_count || settings.get_nodes || nodes == 1 || allocated < 2 || placement.starter != Starter::none)
+    return;
+  const int tasks = number_in(env, "SLURM_STEP_NUM_TASKS").value_or(0);
+  if (tasks == 0) {
     if (placement.node_rank.value_or(0) == 0)
       placement.waiting_hint =
           text("A batch script runs on one node only: start gpulaunch with srun, or give it --nodes {} alone", nodes);
     return;
   }
-  const int tasks = number_in(env, "SLURM_STEP_NUM_TASKS").value_or(0);
-  const int machines = number_in(env, "SLURM_STEP_NUM_NODES").value_or(allocated_nodes(env));
+  const int machines = number_in(env, "SLURM_STEP_NUM_NODES").value_or(allocated);
   // With a loopback endpoint, each machine's tasks make a job of their own.
   if (machines == nodes && tasks > nodes + settings.spares && !is_loopback_host(placement.host) &&
       !has(ignored, extra_tasks_id)) {
-    throw UsageError(text("this Slurm step has {} tasks, and --nnodes is {}: each task is a launcher, and a node needs "
-                          "one. Give srun --ntasks-per-node=1, or leave out torchrun's flags. If the tasks run several "
-                          "jobs, add --ignore {}",
-                          tasks, nodes, extra_tasks_id));
+    throw UsageError(
+        text("this Slurm step has {} tasks, and --nnodes is {}: each task is a launcher, and a node needs "
+             "one. Give srun --ntasks-per-node=1, or leave out torchrun's flags. If the tasks run several "
+             "jobs, add --ignore {}",
+             tasks, nodes, extra_tasks_id));
   }
   if (machines < nodes && tasks < settings.nodes.min) {
     placement.waiting_hint = text("This Slurm step has {} on {}, and --nnodes is {}", counted(tasks, "task"),
@@ -32,9 +35,10 @@ void look_for_mistakes(const RendezvousSettings& settings, const Environment& en
   }
   const auto own = number_in(env, "SLURM_NODEID");
   if (tasks == nodes && machines == nodes && own && settings.node_rank && settings.node_rank != own) {
-    placement.rank_doubt = text("--node-rank is {} where SLURM_NODEID is {}, so the batch script expanded it too early. "
-                                "Leave --node-rank and --nnodes out, or quote the command: srun bash -c '...'",
-                                *settings.node_rank, *own);
+    placement.rank_doubt = text(
+        "--node-rank is {} where SLURM_NODEID is {}, so the batch script expanded it too early. "
+        "Leave --node-rank and --nnodes out, or quote the command: srun bash -c '...'",
+        *settings.node_rank, *own);
   }
 }
 

@@ -322,8 +322,8 @@ struct End {
   int status = 0;
   std::string reason;
   std::optional<Failure> failure;
-  bool told_by_another = false;  // that shares this node's console
-  bool left_out = false;         // and the job goes on
+  bool told_by_another = false;         // that shares this node's console
+  bool left_out = false;                // and the job goes on
   std::vector<RepeatedFailure> causes;  // after restarts: each distinct one, first one first
   int spent_restarts = 0;               // when they ran out
 };

@@ -29,7 +29,8 @@ void show(const event::Spare& /*spare*/, const LaunchState& state) {
 Strings describe_healthy_launch(const Findings& findings, const LaunchState& state) {
   Strings lines{describe_job(state, state.runs_python)};
   auto proofs = describe_checks(state);
-  std::erase_if(proofs, [](const std::string& line) { return !line.starts_with("network: ") && !line.starts_with("health: "); });
+  std::erase_if(
+      proofs, [](const std::string& line) { return !line.starts_with("network: ") && !line.starts_with("health: "); });
   auto notes = collect(describe_findings(findings, state), &ReportLine::words);
   std::erase_if(notes, [](const std::string& line) { return line.starts_with(' '); });
   append(lines, proofs.size() + (notes.empty() ? 0 : 1) > 2 ? Strings{join(proofs, ". ")} : proofs);
@@ -69,7 +70,8 @@ void show(const event::Notice& heard, const LaunchState& state) {
 }
 
 void show(const event::Stopping& stopping, const LaunchState& state) {
-  if (state.prints && !stopping.by_own_signal) log::info(text("stopping the workers: {} (at {})", stopping.order.reason, time_of_day()));
+  if (state.prints && !stopping.by_own_signal)
+    log::info(text("stopping the workers: {} (at {})", stopping.order.reason, time_of_day()));
 }
 
 void show(const event::Regrouping& regrouping, const LaunchState& state) {

@@ -16,7 +16,7 @@ Json json_report(const LaunchState& state) {
               {"status", nullptr},
               {"reason", nullptr},
               {"failure", nullptr},
- {"causes", Json::array()}};
+              {"causes", Json::array()}};
   if (const auto& place = state.place) {
     report["node"]["rank"] = place->node_rank;
     report["job"] = {{"id", place->run_id}, {"nodes", place->nodes}, {"world_size", place->world_size}};

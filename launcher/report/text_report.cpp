@@ -50,9 +50,10 @@ std::string headline_of(const Failure& failure) {
   }
   if (failure.kind != FailureKind::communication || diagnosis.confidence != Confidence::unknown)
     return text("the job failed: {} {}", worker, failure.detail);
-  return text("the job failed, and the cause is unknown: every worker that failed had lost contact with a peer. "
-              "The first was {}, which {}",
-              worker, failure.detail);
+  return text(
+      "the job failed, and the cause is unknown: every worker that failed had lost contact with a peer. "
+      "The first was {}, which {}",
+      worker, failure.detail);
 }
 
 std::string summary_of(const Failure& failure) {
@@ -144,13 +145,16 @@ Strings describe_failure(const Failure& failure) {
 }
 
 Strings describe_ending(const message::End& ending) {
-  auto lines = ending.failure ? describe_failure(*ending.failure) : Strings(ending.reason.empty() ? 0 : 1, ending.reason);
+  auto lines =
+      ending.failure ? describe_failure(*ending.failure) : Strings(ending.reason.empty() ? 0 : 1, ending.reason);
   if (ending.causes.empty()) return lines;
   lines.push_back(text("{}. The attempts ended like this, first one first:",
-                       ending.spent_restarts > 0 ? text("the restarts ran out (--max-restarts {})", ending.spent_restarts)
-                                                 : "the job had restarted"));
+                       ending.spent_restarts > 0
+                           ? text("the restarts ran out (--max-restarts {})", ending.spent_restarts)
+                           : "the job had restarted"));
   for (const auto& [attempt, times, failure] : ending.causes) {
-    lines.push_back(text("  attempt {}{}: {}", attempt, times > 1 ? text(" and {} more", times - 1) : "", summary_of(failure)));
+    lines.push_back(
+        text("  attempt {}{}: {}", attempt, times > 1 ? text(" and {} more", times - 1) : "", summary_of(failure)));
   }
   return lines;
 }

@@ -42,7 +42,13 @@ std::string reason_to_stop(const Failure& cause) {
 }  // namespace
 
 Attempt::Attempt(const message::Terms& terms, Members& members, Outbox& outbox, int number, int unclaimed, Instant now)
-    : terms_(terms), members_(members), outbox_(outbox), summary_{number}, unclaimed_(unclaimed), started_(now), progress_(number, now) {
+    : terms_(terms),
+      members_(members),
+      outbox_(outbox),
+      summary_{number},
+      unclaimed_(unclaimed),
+      started_(now),
+      progress_(number, now) {
   if (unclaimed == 0) busy_ = {members.order().begin(), members.order().end()};
 }
 
@@ -64,8 +70,7 @@ void Attempt::give_up_claims(Instant now) {
 }
 
 void Attempt::take(MemberId from, message::Evidence evidence) {
-  if (evidence.attempt == number() && busy_.contains(from) && (state_ != State::stopping || !evidence.is_asked_for))
-    inquiry_.take(from, std::move(evidence));
+  if (evidence.attempt == number() && busy_.contains(from)) inquiry_.take(from, std::move(evidence));
 }
 
 void Attempt::worker_failed(MemberId from, Failure failure, Instant now) {
@@ -137,7 +142,8 @@ void Attempt::watch(Instant now) {
 
 void Attempt::watch_for_a_hang(Instant now) {
   const Timing timing(terms_.lease_seconds);
-  for (const auto& warning : progress_.take_warnings(members_.roster(), busy_)) members_.send_all(message::Notice{warning});
+  for (const auto& warning : progress_.take_warnings(members_.roster(), busy_))
+    members_.send_all(message::Notice{warning});
   // A node that we do not hear may be making progress, and is the lease's business.
   const bool hears_all =
       unclaimed_ == 0 &&

@@ -16,7 +16,9 @@ constexpr auto spares_time = 5s;
 constexpr auto quick_death = 10s;
 
 // The first restart is at once.
-Duration pause_after(int quick_deaths) { return quick_deaths < 2 ? 0ms : 500ms * (1U << std::min(quick_deaths - 2U, 3U)); }
+Duration pause_after(int quick_deaths) {
+  return quick_deaths < 2 ? 0ms : 500ms * (1U << std::min(quick_deaths - 2U, 3U));
+}
 
 }  // namespace
 
@@ -73,7 +75,8 @@ Instant Job::next_tick() const {
   const auto consider = [&](Instant due) { next = due > now_ ? std::min(next, due) : next; };
   if (checking_) consider(checking_->next_tick());
   if (attempt_) consider(attempt_->next_tick(now_));
-  if (is_gathering()) std::ranges::for_each(std::array{join_deadline_, last_call_, next_announcement_, pause_end_, doom_at_}, consider);
+  if (is_gathering())
+    std::ranges::for_each(std::array{join_deadline_, last_call_, next_announcement_, pause_end_, doom_at_}, consider);
   return clock_.real(next);
 }
 
@@ -102,8 +105,9 @@ void Job::members_changed() {
 }
 
 bool Job::has_its_host() const {
-  return terms_.server_is_standalone ||
-         std::ranges::any_of(members_.roster().members(), [](const auto& member) { return member.second.hosts_server; });
+  return terms_.server_is_standalone || std::ranges::any_of(members_.roster().members(), [](const auto& member) {
+           return member.second.hosts_server;
+         });
 }
 
 void Job::tick_gathering() {
@@ -297,10 +301,12 @@ void Job::conclude(const Attempt::Summary& attempt) {
     pause_end_ = now_ + pause;
     failure_is_reviewed_ = false;
     ++history_.restarts;
-    regroup(text("restarting every worker{}{}",
-                 terms_.max_restarts ? text(" ({} of {})", history_.restarts, *terms_.max_restarts) : "",
-                 pause > 0s ? text(" in {:g} s, as {} attempts in a row failed at once", to_seconds(pause), quick_deaths_) : ""),
-            cause);
+    regroup(
+        text("restarting every worker{}{}",
+             terms_.max_restarts ? text(" ({} of {})", history_.restarts, *terms_.max_restarts) : "",
+             pause > 0s ? text(" in {:g} s, as {} attempts in a row failed at once", to_seconds(pause), quick_deaths_)
+                        : ""),
+        cause);
   } else if (attempt.plan.empty()) {
     end({});
   } else if (terms_.can_regroup()) {

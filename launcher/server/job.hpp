@@ -97,7 +97,7 @@ class Job {
   Instant join_deadline_;
   Instant last_call_ = never;
   Instant next_announcement_ = never;
-  Instant pause_end_;  // after attempts that died at once
+  Instant pause_end_;                 // after attempts that died at once
   std::optional<message::End> doom_;  // at doom_at_, since a node that the job needs was refused
   Instant doom_at_ = never;
   Instant fence_;  // until which workers that we no longer hear of may run

@@ -21,7 +21,8 @@ struct ReleasePort {};
 struct LookAtStore {};
 }  // namespace action
 
-using Action = std::variant<action::Send, action::JobIsFull, action::ResetStore, action::ReleasePort, action::LookAtStore>;
+using Action =
+    std::variant<action::Send, action::JobIsFull, action::ResetStore, action::ReleasePort, action::LookAtStore>;
 using Actions = std::vector<Action>;
 
 // What the parts of a Job have asked for since it last returned.

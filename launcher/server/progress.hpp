@@ -18,7 +18,7 @@ class ProgressTracker {
   [[nodiscard]] Instant last_progress() const { return last_progress_; }
   // Each is given once.
   Strings take_warnings(const Roster& roster, const std::set<MemberId>& busy);
- 
+
  private:
   int attempt_;
   Instant last_progress_;

@@ -42,8 +42,8 @@ std::optional<std::string> Roster::objection(const message::Join& join, const st
   std::erase_if(holders, [&](MemberId id) { return replaceable.contains(id); });
   const bool held_for_server = join.node_rank == terms_.server_rank && !join.hosts_server;
   if (holders.empty() && !held_for_server) return std::nullopt;
-  return text("{}: {} is already taken by {}. Give each node its own --node-rank", duplicate_rank_refusal, *join.node_rank,
-              held_for_server ? terms_.server_host : members_.at(holders.front()).host);
+  return text("{}: {} is already taken by {}. Give each node its own --node-rank", duplicate_rank_refusal,
+              *join.node_rank, held_for_server ? terms_.server_host : members_.at(holders.front()).host);
 }
 
 std::vector<MemberId> Roster::claimants_of(std::optional<int> rank) const {

@@ -150,7 +150,8 @@ void Server::perform(Hosted& hosted, Actions actions) {
     if (is_own && std::holds_alternative<action::JobIsFull>(step)) restrict_to_loopback(hosted);
     if (is_own && std::holds_alternative<action::ResetStore>(step)) store_.reset();
     if (is_own && std::holds_alternative<action::ReleasePort>(step)) listeners_.clear();
-    if (is_own && std::holds_alternative<action::LookAtStore>(step)) hosted.job.take_awaited_keys(store_.awaited_keys());
+    if (is_own && std::holds_alternative<action::LookAtStore>(step))
+      hosted.job.take_awaited_keys(store_.awaited_keys());
   }
   if (const auto next = hosted.job.next_tick(); next < hosted.alarm_at) {
     hosted.alarm_at = next;

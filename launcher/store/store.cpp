@@ -222,7 +222,8 @@ void Store::give_up(ClientId client) {
 
 std::vector<AwaitedKey> Store::awaited_keys() const {
   std::vector<AwaitedKey> keys;
-  if (!given_up_on_.empty() && !is_present(given_up_on_) && !waiters_.contains(given_up_on_)) keys.push_back({given_up_on_});
+  if (!given_up_on_.empty() && !is_present(given_up_on_) && !waiters_.contains(given_up_on_))
+    keys.push_back({given_up_on_});
   for (const auto& [key, waiters] : waiters_) {
     if (keys.size() < most_awaited_keys && !is_present(key)) keys.push_back({key, static_cast<int>(waiters.size())});
   }

@@ -153,8 +153,8 @@ RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started) 
   if (worker.has_failed && rank.place.empty())
     describe_frames(crashed_frames(read_note(worker.stem + ".stack", largest_dump)), rank);
   rank.collectives_started = parse_integer(trim(read_note(worker.stem + ".count"))).value_or(0);
-  const auto answer = Json::parse(read_note(worker.stem + (path_exists(worker.stem + ".last") ? ".last" : ".answer")),
-                                  nullptr, false);
+  const auto answer =
+      Json::parse(read_note(worker.stem + (path_exists(worker.stem + ".last") ? ".last" : ".answer")), nullptr, false);
   try {
     rank.hook = answer.get<HookAnswer>();
   } catch (const std::exception&) {

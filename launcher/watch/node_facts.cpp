@@ -30,7 +30,9 @@ struct Space {
   double free = 0;
   bool lacks_inodes = false;
 
-  [[nodiscard]] bool is_full() const { return size > 0 && (lacks_inodes || free <= std::min(size / 50, 64 * mebibyte)); }
+  [[nodiscard]] bool is_full() const {
+    return size > 0 && (lacks_inodes || free <= std::min(size / 50, 64 * mebibyte));
+  }
   [[nodiscard]] std::string describe(const std::string& mount, const std::string& host) const {
     return text("{} on {} has {}, with {} free", mount, host, describe_bytes(size),
                 lacks_inodes ? "no inode" : describe_bytes(free));
@@ -70,8 +72,10 @@ std::string describe_memory_limit() {
     const bool is_unified = fields[1].empty();
     for (auto group = fs::path(fields[2]).relative_path();; group = group.parent_path()) {
       const auto directory = fs::path("/sys/fs/cgroup") / fields[1] / group;
-      const auto limit = parse_number(read_attribute(directory / (is_unified ? "memory.max" : "memory.limit_in_bytes")));
-      const auto peak = parse_number(read_attribute(directory / (is_unified ? "memory.peak" : "memory.max_usage_in_bytes")));
+      const auto limit =
+          parse_number(read_attribute(directory / (is_unified ? "memory.max" : "memory.limit_in_bytes")));
+      const auto peak =
+          parse_number(read_attribute(directory / (is_unified ? "memory.peak" : "memory.max_usage_in_bytes")));
       if (limit && *limit < tightest) {
         tightest = *limit;
         described = text("the job's limit is {}{}", describe_bytes(*limit),
@@ -124,15 +128,19 @@ std::optional<std::string> only_if(bool holds, std::string words) {
 std::int64_t count_oom_kills() { return number_after("/proc/vmstat", "oom_kill ").value_or(0); }
 
 std::optional<std::string> look_for(Fact fact, const FactQuery& query) {
-  const auto counts = text("{} has {} and {}", query.host, counted(query.workers, "worker"), counted(query.gpus, "GPU"));
+  const auto counts =
+      text("{} has {} and {}", query.host, counted(query.workers, "worker"), counted(query.gpus, "GPU"));
   switch (fact) {
+    case Fact::several_workers:
+      return only_if(query.world_size > 1, text("the job has {} workers", query.world_size));
     case Fact::too_few_gpus:
       return only_if(query.gpus > 0 && query.workers > query.gpus, counts);
     case Fact::gpu_for_each_worker:
       return only_if(query.workers <= query.gpus, counts);
     case Fact::shm_short: {
       const auto shm = space_of("/dev/shm");
-      return only_if(shm.size > 0 && (shm.size <= small_shm_bytes || shm.is_full()), shm.describe("/dev/shm", query.host));
+      return only_if(shm.size > 0 && (shm.size <= small_shm_bytes || shm.is_full()),
+                     shm.describe("/dev/shm", query.host));
     }
     case Fact::disk_full:
       return find_full_disks(query.host);

@@ -9,6 +9,7 @@ namespace gpulaunch {
 
 struct FactQuery {
   std::string host;
+  int world_size = 1;
   int workers = 0;
   int gpus = 0;
   Strings command;

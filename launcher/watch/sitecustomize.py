@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import faulthandler
 import fcntl
 import os
 import sys
+
+# By name, since gevent replaces them later.
+from _thread import allocate_lock, get_ident, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def leave_note(path: str, content: object) -> None:
     os.replace(path + ".partial", path)
 
 
-def process_groups() -> Any:
+def process_groups() -> object:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
@@ -122,6 +124,8 @@ def read_waits(innermost: FrameType | None, own_rank: int) -> dict[str, Any]:
             given = frame.f_locals
             found.update(world_size=int(given["world_size"]), awaits_env_peers=given["init_method"] == "env://")
             rank = int(given["rank"])
+            if (address := str(given["init_method"])).startswith(("tcp:", "file:")):
+                found["own_address"] = [f"init_method={address[:200]}"]
         elif name == "wait" and path.endswith("file_baton.py"):
             found["lock_file"] = os.path.abspath(frame.f_locals["self"].lock_file_path)
         elif name == "acquire" and type(lock := frame.f_locals.get("self")).__name__ == "SoftFileLock":
@@ -129,16 +133,24 @@ def read_waits(innermost: FrameType | None, own_rank: int) -> dict[str, Any]:
     return found if rank in (own_rank, -1) else {**found, "other_rank": rank}
 
 
+def handled_exception(thread: int) -> str:
+    """Only Python 3.10 and later tell, and before 3.12 in a tuple."""
+    error = getattr(sys, "_current_exceptions", dict)().get(thread)
+    error = error[1] if isinstance(error, tuple) else error
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200] if isinstance(error, Exception) else ""
+
+
 class Witness:
     """Answers from a thread of its own, which starts with the import of torch."""
 
     def __init__(self, stem: str, counts_collectives: bool) -> None:
         self.stem, self.counts_collectives = stem, counts_collectives
-        self.pid, self.main_thread, self.rank = os.getpid(), _thread.get_ident(), int(os.environ.get("RANK", "0"))
+        self.pid, self.main_thread, self.rank = os.getpid(), get_ident(), int(os.environ.get("RANK", "0"))
         logs = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
         self.recorder_file = logs and f"{logs}/flight_recorder_{self.rank}"
+        self.address = {name: os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")}
         self.has_started = False
-        self.in_torch = _thread.allocate_lock()
+        self.in_torch = allocate_lock()
 
     def find_spec(self, name: str, _path: object = None, _target: object = None) -> None:
         if name == "torch":
@@ -158,13 +170,17 @@ class Witness:
                 os.mkfifo(self.stem + ".ask", 0o600)
             self.questions.register(pipe := open_aside(self.stem + ".ask", os.O_RDWR | os.O_NONBLOCK), select.POLLIN)
             atexit.register(self.take_leave)
-            _thread.start_new_thread(self.serve, (pipe,))
+            start_new_thread(self.serve, (pipe,))
         except Exception:
             return
 
     def answer(self, suffix: str, frame: FrameType | None, with_collectives: bool, is_exiting: bool = False) -> None:
         found = read_flight_recorders(self.recorder_file) if with_collectives else {}
-        leave_note(self.stem + suffix, self.to_json({**found, **read_waits(frame, self.rank), "is_exiting": is_exiting}))
+        changed = [
+            f"{name}={os.environ.get(name)}" for name, was in self.address.items() if os.environ.get(name) != was
+        ]
+        found.update(is_exiting=is_exiting, own_address=changed, handling=handled_exception(self.main_thread))
+        leave_note(self.stem + suffix, self.to_json({**found, **read_waits(frame, self.rank)}))
 
     def serve(self, pipe: int) -> None:
         told = 0

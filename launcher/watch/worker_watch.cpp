@@ -113,7 +113,8 @@ Async<> WorkerWatch::look_for_futile_waits(std::vector<WatchedWorker> workers) {
     auto& seen = activity_[worker.rank];
     const auto ticks = processor_ticks(worker.pid);
     seen.idle_scans = ticks - std::exchange(seen.processor_ticks, ticks) < idle_ticks ? seen.idle_scans + 1 : 0;
-    if (seen.idle_scans == 1 && !seen.has_timed_out && ++seen.questions <= most_questions) to_ask.push_back(worker.stem);
+    if (seen.idle_scans == 1 && !seen.has_timed_out && ++seen.questions <= most_questions)
+      to_ask.push_back(worker.stem);
     if (seen.idle_scans == 2) to_read.push_back(worker);
   }
   if (to_ask.empty() && to_read.empty()) co_return;
@@ -165,10 +166,11 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
   if (looks_ % looks_between_scans == 0) co_await look_for_futile_waits(workers);
   co_await note_output(workers);
   const std::function<Strings()> read_counts = [stems = collect(workers, &WatchedWorker::stem)] {
-        return collect(stems, [](const std::string& stem) { return read_attribute(stem + ".count"); });
-      };
+    return collect(stems, [](const std::string& stem) { return read_attribute(stem + ".count"); });
+  };
   Strings counts;
-  if (plan_.measures_progress && !plan_.hook_directory.empty()) counts = co_await try_blocking(loop_, read_counts, answer_time);
+  if (plan_.measures_progress && !plan_.hook_directory.empty())
+    counts = co_await try_blocking(loop_, read_counts, answer_time);
   counts.resize(workers.size());
 
   message::Progress progress{plan_.attempt, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),

@@ -8,7 +8,7 @@
 namespace gpulaunch {
 
 struct WatchPlan {
-  fs::path hook_directory;        // empty for no hook
+  fs::path hook_directory;         // empty for no hook
   bool measures_progress = false;  // for --hang-timeout
   int attempt = 0;
   int master_port = 0;

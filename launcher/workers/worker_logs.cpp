@@ -34,7 +34,8 @@ void link_by_rank(const fs::path& attempt, const std::vector<WorkerName>& worker
   for (const auto& worker : workers) {
     const auto link = links / text("rank_{}", worker.rank);
     if (fs::is_symlink(link, ignored)) fs::remove(link, ignored);
-    fs::create_directory_symlink(".." / run.filename() / attempt.filename() / std::to_string(worker.local_rank), link, ignored);
+    fs::create_directory_symlink(".." / run.filename() / attempt.filename() / std::to_string(worker.local_rank), link,
+                                 ignored);
   }
 }
 
@@ -46,10 +47,11 @@ StreamRoute route_stream(const OutputSettings& settings, const WorkerName& worke
   const bool redirected = (settings.redirects.of(worker.local_rank) & bit) != 0;
   StreamRoute route{is_shown(settings, worker) && (teed || !redirected), teed || redirected};
   if (teed) {
-    route.prefix = substitute(settings.prefix_template.value_or("[${role_name}${local_rank}]:"), {{"hostname", worker.host},
-                                                         {"role_name", worker.role},
-                                                         {"rank", std::to_string(worker.rank)},
-                                                         {"local_rank", std::to_string(worker.local_rank)}});
+    route.prefix = substitute(settings.prefix_template.value_or("[${role_name}${local_rank}]:"),
+                              {{"hostname", worker.host},
+                               {"role_name", worker.role},
+                               {"rank", std::to_string(worker.rank)},
+                               {"local_rank", std::to_string(worker.local_rank)}});
   }
   return route;
 }

@@ -42,7 +42,7 @@ class LogTree {
 
   // What cannot be made is done without, after a warning: a full disk must not stop a job.
   std::vector<WorkerLogs> open_attempt(const std::string& run_id, int attempt, const std::vector<WorkerName>& workers,
- bool is_one_of_several);
+                                       bool is_one_of_several);
 
  private:
   fs::path run_directory(const std::string& run_id);

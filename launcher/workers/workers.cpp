@@ -35,7 +35,8 @@ Workers::Workers(Loop& loop, Reaper& reaper, Outputs& outputs, Preloader& preloa
       oom_kills_before_(count_oom_kills()) {}
 
 Async<> Workers::supervise() {
-  const auto open = [logs = logs_, id = plan_.run_id, attempt = plan_.attempt, names = plan_.names, world_size = plan_.watch.world_size] {
+  const auto open = [logs = logs_, id = plan_.run_id, attempt = plan_.attempt, names = plan_.names,
+                     world_size = plan_.watch.world_size] {
     return logs->open_attempt(id, attempt, names, std::ssize(names) < world_size);
   };
   auto logs = co_await call_blocking(loop_, open, Clock::now() + log_directory_time);
@@ -124,7 +125,8 @@ Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs)
     auto& source = logs.streams.at(static_cast<std::size_t>(stream));
     const bool direct = source.to_console && !source.file;
     // With nothing to keep apart, the worker gets the terminal itself, and pdb works.
-    if (direct && plan_.alone_on_console && !plan_.watch.measures_progress && ::isatty(descriptor_of(stream)) != 0) continue;
+    if (direct && plan_.alone_on_console && !plan_.watch.measures_progress && ::isatty(descriptor_of(stream)) != 0)
+      continue;
     auto pipe = make_output_pipe(direct ? std::optional(stream) : std::nullopt);
     source.from = std::move(pipe.read);
     source.bytes_seen = worker.printed;
@@ -163,8 +165,10 @@ Async<HeldFacts> Workers::look_for_facts(const Worker& worker, ExitEvidence evid
   for (const auto& error : candidates) wanted.insert(error.when.begin(), error.when.end());
   const auto& command = plan_.commands.front();
   const int signal = evidence.status.signal;
-  const FactQuery query{worker.name.host, plan_.local_world_size, plan_.gpus, command.argv, command.env, evidence.errors,
-                        oom_kills_before_, passed_signals_.contains(signal) ? signal_name(signal) : ""};
+  const FactQuery query{
+      worker.name.host, plan_.watch.world_size, plan_.local_world_size,
+      plan_.gpus,       command.argv,           command.env,
+      evidence.errors,  oom_kills_before_,      passed_signals_.contains(signal) ? signal_name(signal) : ""};
   HeldFacts facts;
   // Each by itself, since a file system that does not answer should cost only its own.
   for (const auto fact : wanted) {

@@ -159,6 +159,18 @@ def test_a_stale_lock_is_named_and_a_running_builds_is_not(box):
     assert "lock" not in healthy.ends_with(0).err
 
 
+def test_an_error_that_a_handler_swallows_is_named(box):
+    body = """
+        start()
+        try:
+            assert rank == 0, "a bad batch"
+            dist.all_reduce(total)
+        except AssertionError:
+            time.sleep(999)
+    """
+    assert fail(box, body)[1]["cause"] == "rank 1 left the others, to handle AssertionError: a bad batch"
+
+
 def test_a_stopped_rank_is_the_cause_of_the_others_timeout(box):
     body = "start(); dist.barrier(); rank == 0 and os.kill(os.getpid(), signal.SIGSTOP); dist.barrier()"
     assert verdict(fail(box, body)[1]) == ("ranks.stopped", [0], "certain")

@@ -29,7 +29,9 @@ def test_more_workers_than_gpus_get_a_warning_and_then_both_counts(box):
         box.run("--strict", *twin, box.write("quiet.py", "'cuda'"))
 
 
-@pytest.mark.parametrize("words", ["Duplicate GPU detected : rank 0 and rank 1", "Multiple Ranks are using the same GPU"])
+@pytest.mark.parametrize(
+    "words", ["Duplicate GPU detected : rank 0 and rank 1", "Multiple Ranks are using the same GPU"]
+)
 def test_two_ranks_on_one_of_two_gpus_are_the_scripts_choice(box, words):
     give_gpus(box, 2)
     _, diagnosis = diagnose(box, f"raise RuntimeError('NCCL error\\nLast error:\\n{words}')", "--nproc-per-node=2")

@@ -43,10 +43,11 @@ Diagnosis diagnose(std::vector<RankEvidence> ranks, const std::string& error = "
   return find_cause(failure, Json(evidence).get<JobEvidence>()).diagnosis.value_or(Diagnosis());
 }
 
-std::string known_as(const std::string& exception, const HeldFacts& facts = {}) {
+std::string known_as(const std::string& exception, const HeldFacts& facts = {}, const std::string& function = "f") {
   ExitEvidence evidence;
   evidence.status.code = 1;
-  evidence.errors = text("Traceback (most recent call last):\n  File \"t.py\", line 1, in f\n    Bus error\n{}\n", exception);
+  evidence.errors = text("Traceback (most recent call last):\n  File \"t.py\", line 1, in {}\n    Bus error\n{}\n",
+                         function, exception);
   evidence.facts = facts;
   return explain_exit(evidence, candidates_for(evidence, {})).diagnosis.value_or(Diagnosis()).id;
 }
@@ -109,6 +110,7 @@ TEST_CASE("a known error needs its facts, and is not found in the code that a tr
   CHECK(known_as(ordinal, {{Fact::too_few_gpus, ""}}) == "cuda.too_few_gpus");
   CHECK(known_as(ordinal) == "cuda.wrong_ordinal");
   CHECK(known_as("OSError: [Errno 28] No space left on device", {{Fact::disk_full, ""}}) == "system.disk_full");
+  CHECK(known_as("FileNotFoundError: 'data.bin'", {{Fact::several_workers, ""}}).empty());
   CHECK(known_as("KeyError: 'labels'", {{Fact::shm_short, ""}}).empty());
 }
 
@@ -119,7 +121,9 @@ TEST_CASE("each text in the catalogue leads to its own entry, when its facts alo
     CHECK_FALSE(error.cure.empty());
     HeldFacts facts;
     for (const auto fact : error.when) facts[fact] = "";
-    for (const auto& pattern : error.texts) CHECK(known_as("Error: " + replace_all(pattern, "*", "1"), facts) == error.id);
+    for (const auto& pattern : error.texts)
+      CHECK(known_as("Error: " + replace_all(pattern, "*", "1"), facts,
+                     error.inside.empty() ? "f" : error.inside.front()) == error.id);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <csignal>
 
 #include "launcher/base/text.hpp"
+#include "launcher/diagnosis/post_mortem.hpp"
 #include "launcher/model/finding.hpp"
 #include "launcher/process/lines.hpp"
-#include "launcher/diagnosis/post_mortem.hpp"
 
 using namespace gpulaunch;
 
@@ -54,7 +54,8 @@ TEST_CASE("signals") {
         FailureKind::communication);
   CHECK(explain_exit({{.signal = SIGSEGV}}).kind == FailureKind::error);
   CHECK(explain_exit({{.signal = SIGTERM}}).kind == FailureKind::killed);
-  CHECK(contains(explain_exit({.status = {.signal = SIGKILL}, .facts = {{Fact::out_of_memory, ""}}}).detail, "out of memory"));
+  CHECK(contains(explain_exit({.status = {.signal = SIGKILL}, .facts = {{Fact::out_of_memory, ""}}}).detail,
+                 "out of memory"));
   CHECK_FALSE(contains(explain_exit({{.signal = SIGKILL}}).detail, "out of memory"));
 }
 
