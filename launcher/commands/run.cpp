@@ -190,6 +190,8 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   if (settings.workers.exec && placement.local_nodes > 1)
     throw UsageError("--exec makes this process one node's entrypoint, so it cannot start several nodes");
   look_for_mistakes(rendezvous, env, settings.checks.policy.ignored, placement);
+  if (placement.waiting_hint.empty() && !placement.one_command && settings.workers.launch != Launch::program)
+    placement.waiting_hint = look_for_a_stray_flag(settings.workers.entrypoint);
   respect_nohup(settings.workers.stop_signals);
 
   if (rendezvous.token.empty() && (placement.starter != Starter::none || placement.one_machine))

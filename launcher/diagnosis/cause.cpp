@@ -1,11 +1,10 @@
 #include "launcher/diagnosis/cause.hpp"
 
 #include <map>
-#include <set>
 
 #include "launcher/base/ranges.hpp"
-#include "launcher/diagnosis/lost_contact.hpp"
 #include "launcher/diagnosis/ranks.hpp"
+#include "launcher/diagnosis/waits.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -16,272 +15,10 @@ constexpr std::size_t most_blamed_ranks = 1024;
 constexpr std::size_t most_stacks = 6;
 constexpr std::size_t most_remembered = 8;
 
-constexpr const char* same_order_cure =
-    "every rank must make the same collectives in the same order. Look for one under an `if` on the rank or the data, "
-    "and for a number of steps that differs";
-constexpr const char* world_size_cure =
-    "leave world_size and rank out of init_process_group, or take WORLD_SIZE and RANK";
-constexpr const char* lock_cure = "delete it, if no build or download is running";
-
-using Ranks = std::vector<const RankEvidence*>;
-
-struct Case {
-  const Failure& failure;
-  const JobEvidence& evidence;
-
-  template <class Condition>
-  [[nodiscard]] Ranks ranks_where(Condition condition) const {
-    Ranks found;
-    for (const auto& rank : evidence.ranks) {
-      if (condition(rank)) found.push_back(&rank);
-    }
-    return found;
-  }
-
-  // As against a connection that a peer closed.
-  [[nodiscard]] bool timed_out() const {
-    const auto words = lower(failure.exception.empty() ? failure.output : failure.exception);
-    return failure.kind == FailureKind::hang || contains(words, "timed out") || contains(words, "timeout") ||
-           contains(words, "monitoredbarrier");
-  }
-};
-
-std::vector<int> numbers_of(const Ranks& ranks) {
-  std::vector<int> numbers;
-  for (const auto* rank : ranks) append(numbers, rank->ranks);
-  std::ranges::sort(numbers);
-  return numbers;
-}
-
-std::string names_of(const Ranks& ranks) { return name_ranks(numbers_of(ranks)); }
-
-Diagnosis blaming(const Ranks& ranks, Diagnosis diagnosis) {
-  diagnosis.ranks = numbers_of(ranks);
-  diagnosis.host = std::ranges::min(ranks, {}, [](const RankEvidence* rank) { return rank->ranks.front(); })->host;
-  return diagnosis;
-}
-
-std::string describe_world_size(const RankEvidence& rank, int world_size) {
-  return text("the script waits for {} ranks, and the job has {}", rank.hook.world_size, world_size);
-}
-
-std::string describe_lock(const RankEvidence& rank) {
-  return text("the lock file {} on {}, which is {} old and was there before the workers started", rank.hook.lock_file,
-              rank.host, describe_age(rank.stale_lock_seconds.value_or(0)));
-}
-
-std::optional<Diagnosis> wrong_world_size(const Case& job) {
-  const int size = job.evidence.world_size;
-  const auto wrong = job.ranks_where([&](const RankEvidence& rank) { return rank.hook.world_size > size; });
-  // A group that has finished a collective had all its ranks, wherever they ran.
-  if (wrong.empty() || find_by(wrong.front()->hook.collectives, &Collective::finished, true) != nullptr) return {};
-  return Diagnosis{"ranks.world_size", Confidence::certain, describe_world_size(*wrong.front(), size), world_size_cure};
-}
-
-std::optional<Diagnosis> repeated_rank(const Case& job) {
-  std::map<int, std::vector<int>> takers;
-  for (const auto& rank : job.evidence.ranks) {
-    if (rank.hook.world_size != job.evidence.world_size) continue;
-    for (const int own : rank.ranks) takers[rank.hook.other_rank.value_or(own)].push_back(own);
-  }
-  for (const auto& [taken, ranks] : takers) {
-    if (ranks.size() < 2) continue;
-    return Diagnosis{"ranks.repeated", Confidence::certain,
-                     text("{} each joined the process group as rank {}", name_ranks(ranks), taken),
-                     "give init_process_group RANK, and not LOCAL_RANK or a fixed number; or leave rank out"};
-  }
-  return {};
-}
-
-std::optional<Diagnosis> own_address(const Case& job) {
-  const auto lost = job.ranks_where([](const RankEvidence& rank) {
-    return !rank.hook.own_address.empty() && rank.hook.collectives.empty() && waits_for_peers(rank);
-  });
-  // Ranks that meet at the script's address may still wait for one that is late.
-  if (lost.empty() || !job.ranks_where(std::not_fn(waits_for_peers)).empty()) return {};
-  return Diagnosis{
-      "ranks.own_address", Confidence::likely,
-      text("the ranks did not meet, as the script chose an address of its own: on {}, {}",
-           name_ranks(lost.front()->ranks), join(lost.front()->hook.own_address, " and ")),
-      "leave MASTER_ADDR and MASTER_PORT as gpulaunch sets them, and give init_process_group no init_method"};
-}
-
-// A handler that saves a checkpoint calls collectives, and the error itself is never printed.
-std::optional<Diagnosis> caught_error(const Case& job) {
-  const auto handling = job.ranks_where([](const RankEvidence& rank) {
-    return !rank.hook.handling.empty() && !is_about_communication(rank.hook.handling);
-  });
-  if (handling.empty() || std::ssize(numbers_of(handling)) == job.evidence.world_size) return {};
-  return blaming(handling,
-                 {"ranks.caught_error", Confidence::likely,
-                  text("{} left the others, to handle {}", names_of(handling), handling.front()->hook.handling),
-                  "mend that error. A handler that only some ranks reach must raise again, and make no collective"});
-}
-
-std::optional<Diagnosis> stale_lock(const Case& job) {
-  const auto held = job.ranks_where([](const RankEvidence& rank) { return rank.stale_lock_seconds.has_value(); });
-  if (held.empty()) return {};
-  return blaming(held, {"ranks.stale_lock", Confidence::likely,
-                        text("{} waited for {}", names_of(held), describe_lock(*held.front())), lock_cure});
-}
-
-// Others, such as all_to_all and gather, may differ from rank to rank.
-bool needs_equal_inputs(const Collective& collective) {
-  const auto name = collective.name.substr(collective.name.find(':') + 1);
-  return collective.name == "gloo:all_gather" ||
-         has(std::array{"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}, name);
-}
-
-std::optional<Diagnosis> different_collectives(const Case& job) {
-  // Each backend of a group counts for itself.
-  using Slot = std::tuple<std::int64_t, std::string, std::string>;
-  std::map<Slot, std::map<std::string, Ranks>> calls;
-  for (const auto& rank : job.evidence.ranks) {
-    for (auto call : rank.hook.collectives) {
-      if (call.is_point_to_point) continue;
-      if (!needs_equal_inputs(call)) call.input.clear();
-      add_once(calls[{call.number, call.group, call.name.substr(0, call.name.find(':'))}][describe_collective(call)],
-               &rank);
-    }
-  }
-  for (const auto& [slot, versions] : calls) {
-    if (versions.size() < 2) continue;
-    auto sides = collect(versions, [](const auto& version) { return std::pair(numbers_of(version.second), &version); });
-    std::ranges::stable_sort(sides, {},
-                             [](const auto& side) { return std::pair(side.first.size(), side.first.front()); });
-    const auto called = collect(
-        sides, [](const auto& side) { return text("{} called {}", name_ranks(side.first), side.second->first); });
-    const auto kind = [](const auto& side) { return side.second->first.substr(0, side.second->first.find(' ')); };
-    const Diagnosis diagnosis{
-        "ranks.different_collectives", Confidence::certain,
-        "the ranks disagree about a collective: " + abbreviate(called, 3),
-        kind(sides[0]) != kind(sides[1])
-            ? same_order_cure
-            : "every rank must pass the same size and type to a collective, and make the same ones in the same order"};
-    return sides[0].first.size() < sides[1].first.size() ? blaming(sides[0].second->second, diagnosis) : diagnosis;
-  }
-  return {};
-}
-
-// Ranks that wait for nobody, though others may wait for them. In a chain of waits, only its head is among these.
-Ranks awaited_ranks(const Case& job) {
-  std::set<std::string> groups;
-  for (const auto* rank : job.ranks_where(waits_for_peers)) {
-    const auto* collective = current_collective(*rank);
-    groups.insert(collective != nullptr && (!collective->finished || rank->lost_contact) ? collective->group : "");
-  }
-  return job.ranks_where([&](const RankEvidence& rank) {
-    const auto& own = rank.hook.groups;
-    const bool may_be_awaited = groups.contains("") || own.empty() ||
-                                std::ranges::any_of(own, [&](const auto& group) { return groups.contains(group); });
-    return !groups.empty() && may_be_awaited && !waits_for_peers(rank) && rank.state != RankState::failed;
-  });
-}
-
-template <class Condition>
-Ranks awaited_where(const Case& job, Condition condition) {
-  auto ranks = awaited_ranks(job);
-  std::erase_if(ranks, [&](const RankEvidence* rank) { return !condition(*rank); });
-  return ranks;
-}
-
-std::optional<Diagnosis> frozen_rank(const Case& job) {
-  const auto in_state = [&](RankState state) {
-    return awaited_where(job, [state](const RankEvidence& rank) { return rank.state == state; });
-  };
-  if (!job.timed_out()) return {};
-  if (const auto stopped = in_state(RankState::stopped); !stopped.empty()) {
-    return blaming(stopped,
-                   {"ranks.stopped", Confidence::certain,
-                    text("the others waited for {}, which a signal or a debugger had stopped", names_of(stopped)),
-                    "find what sent SIGSTOP, or leave the debugger"});
-  }
-  const auto blocked = in_state(RankState::in_kernel);
-  if (blocked.empty()) return {};
-  return blaming(blocked, {"ranks.blocked", Confidence::likely,
-                           text("the others waited for {}, blocked in a file system or a driver", names_of(blocked)),
-                           "look at dmesg and the mounts on that host"});
-}
-
-std::optional<Diagnosis> silent_node(const Case& job) {
-  const auto& hosts = job.evidence.silent_hosts;
-  if (hosts.empty()) return {};
-  return Diagnosis{.id = "ranks.silent_node",
-                   .confidence = Confidence::likely,
-                   .cause = text("{} did not answer gpulaunch either: frozen, or cut off", abbreviate(hosts)),
-                   .cure = "look at that host's console and network. --node-timeout gives such a node up sooner",
-                   .host = hosts.front()};
-}
-
-std::optional<Diagnosis> early_exit(const Case& job) {
-  const auto gone = awaited_where(
-      job, [](const RankEvidence& rank) { return rank.state == RankState::finished || rank.hook.is_exiting; });
-  if (gone.empty()) return {};
-  const bool all_exited =
-      std::ranges::all_of(gone, [](const auto* rank) { return rank->state == RankState::finished; });
-  return blaming(
-      gone, {"ranks.early_exit", all_exited ? Confidence::certain : Confidence::likely,
-             text("{} {} while the others were in a collective", names_of(gone),
-                  all_exited ? "exited with status 0" : "had left the script"),
-             "give every rank the same number of steps, or use DistributedDataParallel's join(). What one rank does "
-             "alone, such as evaluating, needs the unwrapped model"});
-}
-
-std::optional<Diagnosis> late_rank(const Case& job) {
-  const auto late = job.timed_out() ? awaited_ranks(job) : Ranks();
-  if (late.empty()) return {};
-  const auto all = [&](auto condition) { return std::ranges::all_of(late, condition); };
-  const auto waiting = job.ranks_where(waits_for_peers);
-  Diagnosis diagnosis{"ranks.late", Confidence::certain,
-                      text("{} {} for {}, which ", names_of(waiting),
-                           job.failure.kind == FailureKind::hang ? "waited" : "timed out waiting", names_of(late))};
-  const auto* was = numbers_of(late).size() == 1 ? "was" : "were";
-  // Without a stack, they may have been waiting too.
-  if (!all([](const RankEvidence* rank) { return !rank->place.empty(); })) diagnosis.confidence = Confidence::likely;
-  if (all([](const RankEvidence* rank) { return !rank->loader_place.empty(); })) {
-    diagnosis.cause += "waited for data";
-    diagnosis.cure = "look at what the data loader reads there. num_workers=0 shows it in the worker's own stack";
-  } else if (all([](const RankEvidence* rank) { return rank->is_active; })) {
-    diagnosis.cause += text("{} alive and still working", was);
-    diagnosis.cure = text("do that work before the job, or {}", job.failure.kind == FailureKind::hang
-                                                                    ? "raise --hang-timeout"
-                                                                    : "give init_process_group a longer timeout");
-  } else {
-    diagnosis.cause += text("{} alive and never came", was);
-    diagnosis.cure = "look at what holds it at the line below. If that is meant to take so long, raise the timeout";
-  }
-  return blaming(late, diagnosis);
-}
-
-std::optional<Diagnosis> all_waiting(const Case& job) {
-  const auto waiting = job.ranks_where(waits_for_peers);
-  if (!job.timed_out() || std::ssize(numbers_of(waiting)) != job.evidence.world_size) return {};
-  std::set<std::tuple<std::string, std::int64_t, std::string>> calls;
-  for (const auto* rank : waiting) {
-    const auto* call = current_collective(*rank);
-    if (call == nullptr) return {};
-    calls.emplace(call->group, call->number, call->is_point_to_point ? describe_ranks(rank->ranks) : call->name);
-  }
-  const auto* first = current_collective(*waiting.front());
-  if (calls.size() == 1 && !first->is_point_to_point) {
-    return Diagnosis{"ranks.all_in_one_collective", Confidence::likely,
-                     text("every rank had started {}, and it did not finish: the network or a GPU stalled",
-                          describe_collective(*first)),
-                     "run `gpulaunch doctor --check full` on these nodes"};
-  }
-  return Diagnosis{"ranks.deadlock", Confidence::likely, "the ranks waited for each other in different calls",
-                   same_order_cure};
-}
-
-// A mistake in the script first: it also makes ranks late, or leave early.
-constexpr std::array rules{
-    wrong_world_size, repeated_rank, own_address, stale_lock, caught_error, different_collectives,
-    frozen_rank,      silent_node,   early_exit,  late_rank,  all_waiting};
-
 // Those at fault first, and then the rarest.
-Strings describe_everyone(const Case& job, const std::vector<int>& blamed) {
+Strings describe_everyone(const JobEvidence& evidence, const std::vector<int>& blamed) {
   std::map<std::string, RankEvidence> by_doing;
-  for (const auto& rank : job.evidence.ranks) {
+  for (const auto& rank : evidence.ranks) {
     auto anonymous = rank;
     anonymous.ranks.clear();
     append(by_doing.try_emplace(describe_doing(anonymous), anonymous).first->second.ranks, rank.ranks);
@@ -300,10 +37,10 @@ Strings describe_everyone(const Case& job, const std::vector<int>& blamed) {
   return lines;
 }
 
-Strings describe_keys(const Case& job) {
+Strings describe_keys(const Failure& failure, const JobEvidence& evidence) {
   Strings lines;
-  for (const auto& [key, waiting, set_beside] : job.evidence.awaited_keys) {
-    if (lines.size() == most_key_lines || (waiting == 0 && !contains(job.failure.output, key))) continue;
+  for (const auto& [key, waiting, set_beside] : evidence.awaited_keys) {
+    if (lines.size() == most_key_lines || (waiting == 0 && !contains(failure.output, key))) continue;
     lines.push_back(text("the store: nobody set {}{}{}", key,
                          waiting == 0 ? "" : text(", for which {} waited", counted(waiting, "client")),
                          set_beside.empty() ? "" : "; beside it were set " + abbreviate(set_beside)));
@@ -368,31 +105,35 @@ bool needs_collectives(const Failure& failure) {
 }
 
 Failure find_cause(Failure failure, const JobEvidence& evidence) {
-  const Case job{failure, evidence};
   if (!is_a_wait(failure)) {
-    if (auto found = needs_collectives(failure) ? different_collectives(job) : std::nullopt)
+    if (auto found = needs_collectives(failure) ? compare_collectives(failure, evidence) : std::nullopt)
       failure.diagnosis = std::move(found);
     return failure;
   }
-  Diagnosis diagnosis{"ranks.unknown"};
-  for (const auto rule : rules) {
-    if (auto found = rule(job)) {
-      diagnosis = std::move(*found);
-      break;
-    }
-  }
-  diagnosis.evidence = describe_everyone(job, diagnosis.ranks);
-  append(diagnosis.evidence, describe_keys(job));
+  auto diagnosis = explain_wait(failure, evidence);
+  diagnosis.evidence = describe_everyone(evidence, diagnosis.ranks);
+  append(diagnosis.evidence, describe_keys(failure, evidence));
   if (failure.kind == FailureKind::hang) describe_hang(failure, evidence, diagnosis);
   diagnosis.ranks.resize(std::min(diagnosis.ranks.size(), most_blamed_ranks));
   failure.diagnosis = std::move(diagnosis);
   return failure;
 }
 
-std::string describe_futile_wait(const RankEvidence& rank, int world_size) {
-  if (rank.hook.awaits_env_peers && rank.hook.world_size > world_size)
-    return text("{}: {}", describe_world_size(rank, world_size), world_size_cure);
-  return rank.stale_lock_seconds ? text("a worker waits for {}: {}", describe_lock(rank), lock_cure) : "";
+const Finding* fitting_finding(const Failure& failure, const Findings& findings) {
+  const auto id = failure.diagnosis.value_or(Diagnosis()).id;
+  const auto said = lower(failure.exception.empty() ? failure.output : failure.exception);
+  const bool is_unexplained = id.empty() && failure.kind == FailureKind::error;
+  const bool is_stall = has(std::array{"ranks.unknown", "ranks.all_in_one_collective", "ranks.not_connected"}, id);
+  const bool of_network = is_stall || id == "distributed.unreachable" || (is_unexplained && contains(said, "nccl"));
+  const bool of_gpu = id == "ranks.all_in_one_collective" || id == "cuda.hardware" || id == "cuda.launch_failure" ||
+                      (is_unexplained && (contains(said, "cuda") || contains(said, "cudnn")));
+  const auto found = std::ranges::find_if(findings, [&](const Finding& finding) {
+    const bool is_there = is_stall || finding.node.empty() || finding.node == failure.host;
+    const auto plugin = finding.id.substr(0, finding.id.find('.'));
+    return finding.severity <= Severity::warning &&
+           (plugin == "network" ? of_network : of_gpu && is_there && (plugin == "health" || plugin == "cuda_compat"));
+  });
+  return found == findings.end() ? nullptr : &*found;
 }
 
 void remember_failure(std::vector<RepeatedFailure>& failures, Failure failure, int attempt) {

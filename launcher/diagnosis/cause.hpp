@@ -3,6 +3,7 @@
 
 #include "launcher/model/evidence.hpp"
 #include "launcher/model/failure.hpp"
+#include "launcher/model/finding.hpp"
 
 namespace gpulaunch {
 
@@ -11,8 +12,8 @@ bool needs_collectives(const Failure& failure);
 // A worker's own error explains itself. Where it only lost contact, or the job hung, this finds whom it waited for.
 Failure find_cause(Failure failure, const JobEvidence& evidence);
 
-// For a rank that is still running: a warning, when it waits for what will not come. Otherwise empty.
-std::string describe_futile_wait(const RankEvidence& rank, int world_size);
+// The first warning or ignored error that is about what failed, when the script is not to blame. Otherwise null.
+const Finding* fitting_finding(const Failure& failure, const Findings& findings);
 
 // Counts a failure under an earlier one with the same cause, or adds it.
 void remember_failure(std::vector<RepeatedFailure>& failures, Failure failure, int attempt);

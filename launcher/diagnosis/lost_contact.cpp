@@ -11,6 +11,7 @@ namespace {
 constexpr auto lost_contact_phrases = std::to_array<std::string_view>({
     "gloo/transport",
     "connectFullMesh failed",
+    "timeout caused pair closure",
     "DistNetworkError",
     "DistStoreError",
     "failed to recv",

@@ -7,7 +7,8 @@ namespace {
 
 bool are_alike(const RankEvidence& left, const RankEvidence& right) {
   const auto traits = [](const RankEvidence& rank) {
-    return std::tie(rank.state, rank.lost_contact, rank.stack, rank.loader_place, rank.collectives_started, rank.hook);
+    return std::tie(rank.state, rank.lost_contact, rank.stack, rank.loader_place, rank.collectives_started, rank.hook,
+                    rank.script_digest);
   };
   return traits(left) == traits(right);
 }
@@ -38,10 +39,15 @@ std::string describe_state(const RankEvidence& rank) {
 bool waits_for_peers(const RankEvidence& rank) {
   if (rank.lost_contact) return true;
   return rank.state == RankState::running && !rank.hook.is_exiting &&
-         (rank.in_distributed || find_by(rank.hook.collectives, &Collective::finished, false) != nullptr);
+         (!rank.call.empty() || find_by(rank.hook.collectives, &Collective::finished, false) != nullptr);
+}
+
+bool is_making_a_group(const RankEvidence& rank) {
+  return has(std::array{"init_process_group", "new_group", "new_subgroups", "new_subgroups_by_enumeration"}, rank.call);
 }
 
 const Collective* current_collective(const RankEvidence& rank) {
+  if (is_making_a_group(rank)) return nullptr;
   const auto& collectives = rank.hook.collectives;
   const auto* unfinished = find_by(collectives, &Collective::finished, false);
   return unfinished != nullptr || collectives.empty() ? unfinished : &collectives.back();
@@ -95,6 +101,8 @@ std::string describe_doing(const RankEvidence& rank) {
   if (const auto* collective = current_collective(rank)) {
     const bool is_in_it = !collective->finished || rank.lost_contact;
     line += text("{} {}", is_in_it ? " in" : ", after", describe_collective(*collective));
+  } else if (!rank.call.empty()) {
+    line += " in " + rank.call;
   }
   if (!rank.place.empty()) line += ", at " + rank.place;
   if (!rank.loader_place.empty()) line += "; its data loader's process is at " + rank.loader_place;

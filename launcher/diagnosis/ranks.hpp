@@ -7,6 +7,8 @@ namespace gpulaunch {
 
 // Whether it waits for other ranks, or has given up doing so.
 bool waits_for_peers(const RankEvidence& rank);
+// The flight recorder has no entry for that.
+bool is_making_a_group(const RankEvidence& rank);
 // The one that it waits in or gave up on, or else its last. Null without any.
 const Collective* current_collective(const RankEvidence& rank);
 

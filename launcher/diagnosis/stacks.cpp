@@ -35,7 +35,8 @@ bool Frame::is_library() const {
 
 bool Frame::is_distributed() const {
   return file.ends_with("torch/distributed/distributed_c10d.py") || file.ends_with("torch/distributed/rendezvous.py") ||
-         (file.ends_with("torch/distributed/utils.py") && function.starts_with("_"));
+         (file.ends_with("torch/distributed/utils.py") && function.starts_with("_")) ||
+         (file.ends_with("torch/nn/parallel/distributed.py") && function == "_distributed_broadcast_coalesced");
 }
 
 // File "train.py", line 3 in main; a traceback has a comma after the number.
@@ -63,6 +64,11 @@ const Frame* users_frame(const Frames& frames) {
   const auto own = std::find_if(frames.rbegin(), frames.rend(), [](const Frame& frame) { return !frame.is_library(); });
   if (own != frames.rend()) return &*own;
   return frames.empty() ? nullptr : &frames.back();
+}
+
+std::string distributed_call(const Frames& frames) {
+  if (frames.empty() || !frames.back().is_distributed()) return "";
+  return std::ranges::find_if(frames, &Frame::is_distributed)->function;
 }
 
 std::string describe_place(const Frames& frames, std::string_view source) {

@@ -26,6 +26,9 @@ Frames crashed_frames(std::string_view dump);
 // The innermost frame that is the user's own, or else the innermost.
 const Frame* users_frame(const Frames& frames);
 
+// The function of torch.distributed's in which the stack ends, as its caller named it. Empty when it ends elsewhere.
+std::string distributed_call(const Frames& frames);
+
 // `source` is the text of the user's frame, and may be empty.
 std::string describe_place(const Frames& frames, std::string_view source);
 std::string describe_stack(const Frames& frames, std::string_view source);

@@ -51,18 +51,20 @@ struct RankEvidence {
   std::string host;  // of the first
   RankState state = RankState::running;
   double ended_seconds_ago = 0;
-  bool is_active = false;       // it has just printed, or is on a processor
-  bool lost_contact = false;    // it has raised an error of torch.distributed's, Gloo's or NCCL's
-  bool in_distributed = false;  // its innermost frame is torch.distributed's
-  std::string place;            // the innermost line that is the user's own
-  std::string stack;            // of the main thread, innermost last; or why there is none
-  std::string loader_place;     // of its data loader's process, when it waits for that
+  bool is_active = false;         // it has just printed, or is on a processor
+  bool lost_contact = false;      // it has raised an error of torch.distributed's, Gloo's or NCCL's
+  std::string call;               // of torch.distributed's, that it is in or gave up on
+  std::string script;             // the file's name
+  std::size_t script_digest = 0;  // of its content
+  std::string place;              // the innermost line that is the user's own
+  std::string stack;              // of the main thread, innermost last; or why there is none
+  std::string loader_place;       // of its data loader's process, when it waits for that
   std::int64_t collectives_started = 0;
   HookAnswer hook;
   std::optional<double> stale_lock_seconds;  // the age of a lock file from before this attempt
 };
-GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, in_distributed, place,
-               stack, loader_place, collectives_started, hook, stale_lock_seconds)
+GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, call, script,
+               script_digest, place, stack, loader_place, collectives_started, hook, stale_lock_seconds)
 
 // A key that the workers' store lacks.
 struct AwaitedKey {

@@ -42,4 +42,13 @@ void look_for_mistakes(const RendezvousSettings& settings, const Environment& en
   }
 }
 
+std::string look_for_a_stray_flag(const Strings& entrypoint) {
+  for (const auto& word : entrypoint) {
+    const auto name = replace_all(word.substr(0, word.find('=')), "_", "-");
+    if (has(std::array{"--nnodes", "--node-rank", "--master-addr", "--master-port", "--rdzv-endpoint"}, name))
+      return text("{} stands after the script, so it is the script's and not gpulaunch's", word);
+  }
+  return "";
+}
+
 }  // namespace gpulaunch

@@ -1,6 +1,7 @@
 #include "launcher/report/launch_state.hpp"
 
 #include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/cause.hpp"
 
 namespace gpulaunch {
 
@@ -33,6 +34,7 @@ bool LaunchState::apply(const Event& event) {
                    if (checked.report.earlier_checks_stand) return;
                    summaries = checked.report.summaries;
                    overruled = checked.report.overruled;
+                   last_checked = checked.report.findings;
                  },
                  [&](const event::Found& found) { add(found.findings); },
                  [&](const event::Started&) {
@@ -57,11 +59,13 @@ bool LaunchState::apply(const Event& event) {
 }
 
 Findings LaunchState::likely_causes() const {
-  if (!ending || !ending->failure || !overruled) return {};
+  if (!ending || !ending->failure) return {};
+  const auto* doubt = overruled ? &*overruled : fitting_finding(*ending->failure, last_checked);
+  if (doubt == nullptr) return {};
   return {{"launcher.likely_cause", Severity::warning,
-           text("the likely cause, unless the error shows another, is what {} found before the start: {}",
-                overruled->id, overruled->message),
-           overruled->fix, overruled->node}};
+           text("the likely cause, unless the error shows another, is what {} found before the start: {}", doubt->id,
+                doubt->message),
+           doubt->fix, doubt->node}};
 }
 
 }  // namespace gpulaunch

@@ -26,6 +26,7 @@ struct LaunchState {
   Findings findings;
   bool strict = false;
   std::optional<Finding> overruled;  // the suspicion despite which the job started
+  Findings last_checked;             // what the last checks found
   int attempts = 0;                  // in which this node had workers
   bool was_spare = false;
   std::optional<message::End> ending;  // nothing while the job runs

@@ -56,7 +56,12 @@ void describe_frames(const Frames& frames, RankEvidence& rank) {
   const auto source = users_source(frames);
   rank.place = describe_place(frames, source);
   rank.stack = describe_stack(frames, source);
-  rank.in_distributed = frames.back().is_distributed();
+  rank.call = distributed_call(frames);
+  const auto script = std::ranges::find_if_not(frames, &Frame::is_library);
+  const auto code = script == frames.end() ? "" : read_note(script->file, largest_dump);
+  if (code.empty()) return;
+  rank.script = fs::path(script->file).filename();
+  rank.script_digest = std::hash<std::string>()(code);
 }
 
 template <class Condition>

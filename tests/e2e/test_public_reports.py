@@ -162,13 +162,6 @@ REPORTS = {
         """,
         ["rank 1 called gloo:all_gather", "on the rank or the data"],
     ),
-    "horovod/horovod#2640": (
-        """
-        open(f"copy{rank}.py", "w").write("pass\\n" * rank + ["dist.barrier()", "dist.all_reduce(total)"][rank])
-        start(); exec(compile(open(f"copy{rank}.py").read(), f"copy{rank}.py", "exec"))
-        """,
-        ["disagree about a collective", "same code"],
-    ),
     "argonne-lcf/dlio_benchmark#297": (
         """
         import threading
@@ -202,3 +195,16 @@ def test_a_node_rank_that_stands_after_the_script_is_named(box):
     flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     node = box.start(*flags, box.write("w.py", ""), "--node_rank=1").wait_for("Missing: node rank 1")
     assert "--node_rank=1 stands after the script" in node.err
+
+
+def test_a_script_that_differs_between_nodes_is_named(box):
+    """horovod/horovod#2640"""
+    port, source = free_port(), box.script(MEETING + "start(); CALL")
+    text = (box.directory / source).read_text()
+    nodes = [
+        box.static_node(rank, 2, port, box.write(f"copy{rank}/train.py", text.replace("CALL", call)))
+        for rank, call in enumerate(["dist.barrier()", "dist.all_reduce(total)"])
+    ]
+    said = nodes[0].ends_with(1).err
+    assert "train.py differs between" in said
+    assert "the same code" in said

@@ -141,4 +141,53 @@ TEST_CASE("restarts keep each distinct cause once, the first ones and the last")
   CHECK(causes.back().failure.exception == "z");
 }
 
+TEST_CASE("without a recorder, the stacks still tell which calls the ranks wait in") {
+  const auto in_calls = [](const std::string& first, const std::string& second) {
+    std::vector ranks{rank_in(0, {}), rank_in(1, {})};
+    ranks[0].call = first;
+    ranks[1].call = second;
+    return diagnose(ranks);
+  };
+  CHECK(in_calls("barrier", "all_reduce").id == "ranks.deadlock");
+  CHECK(contains(in_calls("send", "send").cure, "batch_isend_irecv"));
+  CHECK(in_calls("new_group", "barrier").id == "ranks.different_groups");
+  CHECK(in_calls("init_process_group", "init_process_group").id == "ranks.not_connected");
+  CHECK(in_calls("init_process_group", "").id == "ranks.late");
+  CHECK(in_calls("all_reduce", "all_reduce").id == "ranks.unknown");
+}
+
+TEST_CASE("a script that differs is suspected only under one name, and when the ranks are out of step") {
+  std::vector ranks{rank_in(0, {waiting_in("0", 1)}), rank_in(1, {waiting_in("0", 1, "nccl:broadcast")})};
+  ranks[0].script = ranks[1].script = "train.py";
+  ranks[1].script_digest = 1;
+  CHECK(diagnose(ranks).id == "ranks.different_scripts");
+  ranks[1].script = "serve.py";
+  CHECK(diagnose(ranks).id == "ranks.different_collectives");
+  ranks[1].script = "train.py";
+  ranks[1].hook.collectives.clear();
+  CHECK(diagnose(ranks).id == "ranks.late");
+}
+
+TEST_CASE("a finding from before the start is offered for a failure of its kind, and not for the script's") {
+  const Findings findings{{"network.slow", Severity::note},
+                          {"network.mtu", Severity::warning},
+                          {"health.ecc", Severity::warning, "", "", "n1"}};
+  const auto offered = [&](const std::string& exception, const std::string& host, const std::string& id = "") {
+    Failure failure;
+    failure.kind = FailureKind::error;
+    failure.host = host;
+    failure.exception = exception;
+    if (!id.empty()) failure.diagnosis = Diagnosis{id};
+    const auto* finding = fitting_finding(failure, findings);
+    return finding == nullptr ? "" : finding->id;
+  };
+  CHECK(offered("NCCL error: unhandled system error", "n0") == "network.mtu");
+  CHECK(offered("Timed out", "n0", "ranks.all_in_one_collective") == "network.mtu");
+  CHECK(offered("CUDA error: unknown error", "n1") == "health.ecc");
+  CHECK(offered("CUDA error: unknown error", "n0").empty());
+  CHECK(offered("CUDA out of memory", "n1", "cuda.out_of_memory").empty());
+  CHECK(offered("NCCL timed out", "n1", "ranks.late").empty());
+  CHECK(offered("KeyError: 'labels'", "n1").empty());
+}
+
 }  // namespace gpulaunch
