@@ -53,4 +53,6 @@ bool is_about_communication(std::string_view line, bool from_distributed) {
           (from_distributed || mentions_any(line, communication_libraries)));
 }
 
+bool is_nccl_timeout(std::string_view words) { return contains(words, "collective operation timeout"); }
+
 }  // namespace gpulaunch

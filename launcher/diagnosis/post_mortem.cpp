@@ -26,7 +26,13 @@ std::string without_colours(std::string line) {
   return line;
 }
 
-// Without blank lines, C++ stack frames, overdrawn progress bars and the "[rank3]: " that torch puts before tracebacks.
+// C++ stack frames, and what every rank says of its flight recorder once any has timed out.
+bool is_noise(std::string_view line) {
+  return line.starts_with("frame #") ||
+         (line.starts_with("[E") && contains(line, "ProcessGroupNCCL") && contains(line, " dump"));
+}
+
+// Without blank lines, noise, overdrawn progress bars and the "[rank3]: " that torch puts before tracebacks.
 Strings readable_lines(std::string_view output) {
   Strings lines;
   for (auto line : split(output, '\n')) {
@@ -34,7 +40,7 @@ Strings readable_lines(std::string_view output) {
     line = without_colours(line.substr(line.rfind('\r') + 1));
     if (const auto end = line.find("]:"); line.starts_with("[rank") && end < 16)
       line.erase(0, end + (line[end + 2] == ' ' ? 3 : 2));
-    if (!trim(line).empty() && !line.starts_with("frame #")) lines.push_back(line.substr(0, max_line));
+    if (!trim(line).empty() && !is_noise(line)) lines.push_back(line.substr(0, max_line));
   }
   return lines;
 }
@@ -93,7 +99,12 @@ Failure read_last_output(const Strings& lines, const std::vector<Traceback>& cha
   Failure failure{.output = chain.empty() ? excerpt(lines, 0, plain_lines)
                                           : excerpt(lines, chain.front().first, traceback_lines)};
   if (!chain.empty()) failure.exception = lines[chain.back().exception];
-  if (has_lost_contact(lines, chain)) failure.kind = FailureKind::communication;
+  if (!has_lost_contact(lines, chain)) return failure;
+  failure.kind = FailureKind::communication;
+  // The main thread only hears that its communicator was aborted.
+  const auto timeout = std::ranges::find_if(lines, is_nccl_timeout);
+  if (timeout != lines.end() && !is_nccl_timeout(failure.output))
+    failure.output = text("{}\n{}", *timeout, failure.output);
   return failure;
 }
 
@@ -175,7 +186,7 @@ Failure explain_exit(const ExitEvidence& evidence, const Catalogue& candidates) 
     } else if (failure.signal != 0) {
       failure.detail += ", which gpulaunch did not send";
     }
-  } else if (signal != 0 && !evidence.crash_stack.empty()) {
+  } else if (signal != 0 && failure.exception.empty() && !evidence.crash_stack.empty()) {
     failure.output +=
         text("{}Python's stack, innermost call last:\n{}", failure.output.empty() ? "" : "\n", evidence.crash_stack);
   }

@@ -30,7 +30,7 @@ Frames frames_of_thread(std::string_view dump, std::string_view heading) {
 
 bool Frame::is_library() const {
   return contains(file, "/lib/python") || contains(file, "/lib64/python") || contains(file, "-packages/") ||
-         file.starts_with("<frozen");
+         file.starts_with("<frozen") || file == "<shim>";
 }
 
 bool Frame::is_distributed() const {

@@ -36,7 +36,7 @@ struct Case {
   [[nodiscard]] bool timed_out() const {
     const auto words = lower(failure.exception.empty() ? failure.output : failure.exception);
     return failure.kind == FailureKind::hang || contains(words, "timed out") || contains(words, "timeout") ||
-           contains(words, "monitoredbarrier");
+           contains(words, "monitoredbarrier") || is_nccl_timeout(failure.output);
   }
 };
 

@@ -73,6 +73,7 @@ struct Interview {
   const WatchedWorker* worker = nullptr;
   pid_t python = 0;  // behind a wrapper script, not the worker's own process
   std::size_t dump_start = 0;
+  bool was_running = false;  // before our signal woke it
   bool owes_stack = false;
   bool owes_answer = false;
 
@@ -118,7 +119,7 @@ RankEvidence conclude(Interview& interview, const std::vector<ProcessEntry>& pro
   if (!rank.lost_contact || rank.place.empty()) describe_frames(frames, rank);
   if (!dump.empty() && !worker.log_directory.empty()) replace_file(worker.log_directory + "/stacks.txt", dump);
   const char state = state_of(interview.python != 0 ? interview.python : worker.pid);
-  rank.is_active = state == 'R';
+  rank.is_active = interview.python != 0 ? interview.was_running : state == 'R';
   if (state == 'T' || state == 't') rank.state = RankState::stopped;
   if (state == 'D' && dump.empty() && interview.owes_stack) rank.state = RankState::in_kernel;
   if (rank.state == RankState::stopped) {
@@ -182,6 +183,7 @@ std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& wor
     const auto pid = static_cast<pid_t>(parse_integer(trim(read_note(worker.stem + ".pid"))).value_or(0));
     if (find_by(processes, &ProcessEntry::pid, pid) == nullptr) return interview;
     interview.python = pid;
+    interview.was_running = state_of(pid) == 'R';
     if (path_exists(worker.stem + ".last")) return interview;
     interview.ask_stack(pid);
     interview.owes_answer = with_collectives && ask_hook(worker.stem, Question::collectives);

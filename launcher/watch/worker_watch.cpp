@@ -5,6 +5,7 @@
 #include "launcher/base/log.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/threads.hpp"
+#include "launcher/diagnosis/lost_contact.hpp"
 #include "launcher/diagnosis/ranks.hpp"
 #include "launcher/diagnosis/waits.hpp"
 #include "launcher/net/connect.hpp"
@@ -131,18 +132,32 @@ Async<> WorkerWatch::look_for_futile_waits(std::vector<WatchedWorker> workers) {
   if (!warning.empty()) futile_wait_ = std::move(warning);
 }
 
-// After a timeout, NCCL's watchdog aborts the worker, which then leaves no answer. So it is asked beforehand.
+// After a timeout, NCCL's watchdog breaks the wait off and aborts the worker. So it is questioned beforehand.
 Async<> WorkerWatch::note_output(std::vector<WatchedWorker> workers) {
+  std::vector<WatchedWorker> timed_out;
   for (const auto& worker : workers) {
     auto& seen = activity_[worker.rank];
     if (std::exchange(seen.bytes_printed, worker.bytes_printed) == worker.bytes_printed) continue;
     seen.printed_at = Clock::now();
-    if (worker.stem.empty() || !contains(worker.errors, "collective operation timeout") ||
-        std::exchange(seen.has_timed_out, true))
-      continue;
-    const std::function<bool()> ask = [stem = worker.stem] { return ask_hook(stem, Question::collectives); };
-    co_await try_blocking(loop_, ask, answer_time);
+    if (worker.pid != 0 && is_nccl_timeout(worker.errors) && !std::exchange(seen.has_timed_out, true))
+      timed_out.push_back(worker);
   }
+  if (timed_out.empty()) co_return;
+  const std::function<std::vector<RankEvidence>()> question = [timed_out, started = started_] {
+    return question_workers(timed_out, true, started, answer_time);
+  };
+  auto ranks = co_await try_blocking(loop_, question, 2 * answer_time);
+  for (auto& rank : ranks) {
+    if (!rank.hook.collectives.empty()) activity_[rank.ranks.front()].at_timeout = std::move(rank);
+  }
+}
+
+RankEvidence WorkerWatch::as_at_its_timeout(RankEvidence now) {
+  auto then = now.lost_contact ? activity_[now.ranks.front()].at_timeout.value_or(now) : now;
+  then.state = now.state;
+  then.lost_contact = now.lost_contact;
+  then.host = plan_.host;
+  return then;
 }
 
 Async<> WorkerWatch::look_for_store_connections(std::vector<WatchedWorker> workers) {
@@ -216,11 +231,12 @@ Async<message::Evidence> WorkerWatch::take_evidence(std::vector<WatchedWorker> w
   message::Evidence evidence;
   evidence.attempt = plan_.attempt;
   for (std::size_t place = 0; place < ranks.size(); ++place) {
-    auto& rank = ranks[place];
+    auto rank = as_at_its_timeout(std::move(ranks[place]));
     const auto& seen = activity_[workers[place].rank];
-    rank.host = plan_.host;
-    rank.is_active = rank.is_active || seen.bytes_printed != workers[place].bytes_printed ||
-                     (seen.bytes_printed > 0 && Clock::now() - seen.printed_at < recent_output);
+    const bool has_just_printed = seen.bytes_printed != workers[place].bytes_printed ||
+                                  (seen.bytes_printed > 0 && Clock::now() - seen.printed_at < recent_output);
+    // After another rank's timeout, torch prints in one that sleeps, too.
+    rank.is_active = rank.is_active || (has_just_printed && !contains(workers[place].errors, "Received a dump signal"));
     // One that has failed sends its own.
     if (rank.state != RankState::failed) add_evidence(evidence.ranks, std::move(rank), most_kinds_of_rank);
   }
@@ -237,11 +253,10 @@ Async<message::Evidence> WorkerWatch::take_evidence(std::vector<WatchedWorker> w
 Async<message::Evidence> WorkerWatch::take_last_evidence(WatchedWorker worker) {
   const std::function<RankEvidence()> read = [worker, started = started_] { return read_hook(worker, started); };
   auto rank = co_await try_blocking(loop_, read, 200ms);
-  rank.host = plan_.host;
   message::Evidence evidence;
   evidence.attempt = plan_.attempt;
   evidence.is_asked_for = false;
-  add_evidence(evidence.ranks, std::move(rank), 1);
+  add_evidence(evidence.ranks, as_at_its_timeout(std::move(rank)), 1);
   co_return evidence;
 }
 

@@ -44,11 +44,13 @@ class WorkerWatch {
     int stopped_looks = 0;
     bool was_connected = false;
     bool has_timed_out = false;
+    std::optional<RankEvidence> at_timeout;
   };
 
   Async<> look_for_store_connections(std::vector<WatchedWorker> workers);
   Async<> look_for_futile_waits(std::vector<WatchedWorker> workers);
   Async<> note_output(std::vector<WatchedWorker> workers);
+  RankEvidence as_at_its_timeout(RankEvidence now);
   Async<std::string> ask_nccl();
 
   Loop& loop_;

@@ -81,15 +81,20 @@ std::vector<ProcessEntry> Workers::processes() const {
 }
 
 WatchedWorker Workers::watched(const Worker& worker) const {
-  const auto status = worker.process ? worker.process->status() : std::nullopt;
-  return {.rank = worker.name.rank,
-          .pid = worker.process && !status ? worker.process->pid() : 0,
-          .stem = watch_.stem_of(worker.name.rank),
-          .log_directory = fs::path(worker.error_file).parent_path(),
-          .errors = worker.errors->get(),
-          .bytes_printed = *worker.printed,
-          .has_failed = !worker.process || (status && !status->succeeded()),
-          .ended_seconds_ago = status ? to_seconds(Clock::now() - worker.ended_at) : 0};
+  WatchedWorker seen{.rank = worker.name.rank,
+                     .stem = watch_.stem_of(worker.name.rank),
+                     .log_directory = fs::path(worker.error_file).parent_path(),
+                     .errors = worker.errors->get(),
+                     .bytes_printed = *worker.printed,
+                     .has_failed = !worker.process};
+  if (!worker.process) return seen;
+  if (const auto status = worker.process->status()) {
+    seen.has_failed = !status->succeeded();
+    seen.ended_seconds_ago = to_seconds(Clock::now() - worker.ended_at);
+  } else {
+    seen.pid = worker.process->pid();
+  }
+  return seen;
 }
 
 std::vector<WatchedWorker> Workers::watched() const {

@@ -39,7 +39,7 @@ def check_the_sleeper(box, status, env=None):
     report, diagnosis = fail(box, SLEEPER, "--nodes=3", status=status, env=env)
     assert verdict(diagnosis) == ("ranks.late", [2], "certain")
     assert report.startswith(f"gpulaunch: the job failed because of rank 2 on {os.uname().nodename}#2")
-    assert diagnosis["evidence"][0].startswith("rank 2: alive")
+    assert diagnosis["cause"].endswith("alive and never came")
     assert diagnosis["evidence"][0].endswith("`time.sleep(999)`")
     assert "all_reduce number 3 (3 x Float)" in diagnosis["evidence"][1]
 
@@ -55,6 +55,32 @@ SOON = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}
 @pytest.mark.gpu
 def test_the_sleeper_over_nccl(box, one_real_gpu):
     check_the_sleeper(box, 134, SOON)
+
+
+def test_a_rank_that_a_watchdog_aborts_is_asked_beforehand_and_a_bystander_has_not_given_up(box):
+    """The lines and their order are those of torch 2.11 over NCCL."""
+    body = """
+        import threading
+        def say(words): print(words, file=sys.stderr)
+        def watchdog():
+            time.sleep(1)
+            say("[rank0]:[E1229 ProcessGroupNCCL.cpp:689] Watchdog caught collective operation timeout")
+            wait_for(os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"]) + "/stacks.txt"); time.sleep(2)
+            traceback = "Traceback (most recent call last):\\n  File x\\n"
+            say(traceback + "DistBackendError: NCCL communicator was aborted on rank 0.")
+            os.abort()
+        start(200)
+        dist.all_reduce(total)
+        if rank == 1:
+            say("[rank1]:[E1229 ProcessGroupNCCL.cpp:1914] Received a dump signal due to a collective timeout")
+            time.sleep(999)
+        threading.Thread(target=watchdog).start()
+        dist.all_reduce(total)
+    """
+    _, diagnosis = fail(box, body, status=134)
+    assert verdict(diagnosis) == ("ranks.late", [1], "certain")
+    assert diagnosis["cause"].endswith("alive and never came")
+    assert "gave up in gloo:all_reduce number 2" in diagnosis["evidence"][1]
 
 
 def test_a_timeout_while_rank_0_works_says_so(box):
