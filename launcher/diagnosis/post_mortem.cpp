@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view traceback_header = "Traceback (most recent call last):";
 constexpr std::size_t plain_lines = 12;
+constexpr std::size_t stdout_lines = 5;
 constexpr std::size_t traceback_lines = 40;
 // With more output than this after it, a traceback was handled and the worker went on.
 constexpr std::size_t lines_after_fatal_traceback = 20;
@@ -32,14 +33,44 @@ bool is_noise(std::string_view line) {
          (line.starts_with("[E") && contains(line, "ProcessGroupNCCL") && contains(line, " dump"));
 }
 
-// Without blank lines, noise, overdrawn progress bars and the "[rank3]: " that torch puts before tracebacks.
+// Without colours, overdrawn progress bars and the "[rank3]: " that torch puts before tracebacks.
+std::string plain_line(std::string line) {
+  line.erase(line.find_last_not_of('\r') + 1);
+  line = without_colours(line.substr(line.rfind('\r', line.find_last_not_of("\r ")) + 1));
+  if (const auto end = line.find("]:"); line.starts_with("[rank") && end < 16)
+    line.erase(0, end + (line[end + 2] == ' ' ? 3 : 2));
+  return line;
+}
+
+// The package rich draws a box around a traceback's frames, and wraps its exception after a space.
+Strings without_boxes(const Strings& lines) {
+  Strings plain;
+  bool is_in_box = false;
+  bool continues = false;
+  for (const auto& line : lines) {
+    if (line.starts_with("╭") && contains(line, traceback_header.substr(0, traceback_header.size() - 1))) {
+      plain.emplace_back(traceback_header);
+      is_in_box = true;
+    } else if (is_in_box && line.starts_with("│")) {
+      if (!trim(replace_all(line, "│", "")).empty()) plain.push_back(" " + replace_all(line, "│", ""));
+    } else if (is_in_box && line.starts_with("╰")) {
+      plain.emplace_back();
+      is_in_box = false;
+      continues = true;
+    } else if (continues) {
+      plain.back() += line;
+      continues = line.ends_with(' ');
+    } else {
+      plain.push_back(line);
+    }
+  }
+  return plain;
+}
+
 Strings readable_lines(std::string_view output) {
   Strings lines;
-  for (auto line : split(output, '\n')) {
+  for (auto& line : without_boxes(collect(split(output, '\n'), plain_line))) {
     line.erase(line.find_last_not_of("\r ") + 1);
-    line = without_colours(line.substr(line.rfind('\r') + 1));
-    if (const auto end = line.find("]:"); line.starts_with("[rank") && end < 16)
-      line.erase(0, end + (line[end + 2] == ' ' ? 3 : 2));
     if (!trim(line).empty() && !is_noise(line)) lines.push_back(line.substr(0, max_line));
   }
   return lines;
@@ -189,6 +220,10 @@ Failure explain_exit(const ExitEvidence& evidence, const Catalogue& candidates) 
   } else if (signal != 0 && failure.exception.empty() && !evidence.crash_stack.empty()) {
     failure.output +=
         text("{}Python's stack, innermost call last:\n{}", failure.output.empty() ? "" : "\n", evidence.crash_stack);
+  } else if (signal == 0 && failure.exception.empty() && failure.kind == FailureKind::error) {
+    const auto printed = excerpt(readable_lines(evidence.printed), 0, stdout_lines);
+    if (!printed.empty())
+      failure.output += text("{}The end of its stdout:\n{}", failure.output.empty() ? "" : "\n", printed);
   }
   return failure;
 }

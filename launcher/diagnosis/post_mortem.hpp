@@ -16,6 +16,7 @@ struct ExitEvidence {
   std::string error_json;   // what @record wrote
   std::string crash_stack;  // what faulthandler did
   HeldFacts facts;
+  std::string printed;  // the end of its stdout
 };
 
 // The known errors that an exit may be. Their facts are worth looking for.

@@ -13,6 +13,7 @@ namespace {
 constexpr Duration leftover_grace = 3s;
 // The console or the log directory may be blocked, and the job's end must not wait for them.
 constexpr auto evidence_time = 500ms;
+constexpr auto stdout_time = 50ms;
 constexpr auto facts_time = 300ms;
 constexpr auto log_directory_time = 60s;
 constexpr std::size_t max_error_file = 1U << 20U;
@@ -135,7 +136,7 @@ Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs)
     auto pipe = make_output_pipe(direct ? std::optional(stream) : std::nullopt);
     source.from = std::move(pipe.read);
     source.bytes_seen = worker.printed;
-    if (stream == Stream::err) source.tail = worker.errors;
+    source.tail = stream == Stream::err ? worker.errors : worker.output;
     outputs_[stream].add(std::move(source));
     write_ends.at(static_cast<std::size_t>(stream)) = std::move(pipe.write);
   }
@@ -196,6 +197,8 @@ Async<> Workers::report(const Worker& worker, ExitStatus status) {
     };
     const auto recorded = co_await call_blocking(loop_, read, deadline);
     co_await outputs_.drain(Stream::err, deadline);
+    co_await outputs_.drain(Stream::out, std::min(deadline, Clock::now() + stdout_time));
+    evidence.printed = worker.output->get();
     if (recorded) std::tie(evidence.error_json, evidence.crash_stack) = *recorded;
   }
   evidence.errors = was_stopped && worker.errors_when_stopped ? *worker.errors_when_stopped : worker.errors->get();

@@ -55,6 +55,7 @@ class Workers {
   struct Worker {
     WorkerName name;
     std::string error_file;
+    std::shared_ptr<Tail> output = std::make_shared<Tail>();
     std::shared_ptr<Tail> errors = std::make_shared<Tail>();
     std::shared_ptr<std::atomic<std::uint64_t>> printed = std::make_shared<std::atomic<std::uint64_t>>();
     std::optional<std::string> errors_when_stopped;

@@ -151,6 +151,12 @@ def test_a_ranks_own_network_error_is_no_lost_peer(box):
     assert "shard 42" in report
 
 
+def test_a_rank_that_prints_its_reason_and_exits_is_quoted(box):
+    body = "start(200); rank == 1 and sys.exit(print('the loss is nan') or 3); dist.all_reduce(total)"
+    report, _ = fail(box, body, status=3)
+    assert "| The end of its stdout:\ngpulaunch:   | the loss is nan\n" in report
+
+
 def test_a_world_size_of_the_scripts_own_is_named_early_and_at_the_end(box):
     words = "the script waits for 4 ranks, and the job has 2"
     box.start("--nproc-per-node=2", script(box, "start(999, world_size=4, rank=rank)")).wait_for(f"warning: {words}")

@@ -177,6 +177,33 @@ REPORTS = {
         """,
         ["rank 1, which waited for data", "`with lock: return index`", "num_workers=0"],
     ),
+    "huggingface/transformers#17412": (
+        """
+        import json
+        start()
+        with open("config.json" if rank == 0 else os.devnull, "w"):
+            dist.barrier()
+            json.load(open("config.json")) if rank else time.sleep(999)
+        """,
+        ["another rank was writing it"],
+    ),
+    "karpathy/nanochat#336": (
+        """start(); rank == 0 and os.makedirs("last", exist_ok=not time.sleep(999)); torch.save(total, "last/1.pt")""",
+        ["only one rank makes it", "exist_ok=True"],
+    ),
+    "bghira/SimpleTuner#1880": (
+        """import torch.distributed.checkpoint as dcp; start(); dcp.load({"total": total}, checkpoint_id=".")""",
+        ["no finished distributed checkpoint"],
+    ),
+    "rwth-i6/returnn#1554": (
+        "list(torch.utils.data.DataLoader([lambda: 1], num_workers=1, multiprocessing_context='spawn'))",
+        ["such as a data loader's", "top level"],
+    ),
+    "pytorch/pytorch#12261": ("start(); torch.save(dist.group.WORLD, f'{rank}.pt')", ["holds a process group"]),
+    "NVIDIA-NeMo/Automodel#2468": (
+        MODEL + "[model(batch).sum().backward() for step in range(4) if (rank, step) != (1, 1)]; dist.barrier()",
+        ["rank 1 called gloo:barrier", "on the rank or the data"],
+    ),
 }
 
 

@@ -49,6 +49,18 @@ TEST_CASE("an exit is a victim's only when its first exception is about communic
         "Traceback (most recent call last):\n  File \"t.py\", line 1\nValueError: bad shape");
 }
 
+TEST_CASE("a traceback in rich's box is read by its wrapped exception, and not by the code that it quotes") {
+  const std::string box =
+      "[rank1]: ╭──── Traceback (most recent call last) ────╮\n[rank1]: │ t.py:3 in <module> │\n[rank1]: │   │\n"
+      "[rank1]: │ 2 dist.init_process_group('nccl', timeout=long) │\n[rank1]: ╰────╯\n";
+  const auto own = explain_exit({{.code = 1}, box + "KeyError: 'x'\nbye\n"});
+  CHECK(own.kind == FailureKind::error);
+  CHECK(own.exception == "KeyError: 'x'");
+  const auto lost = explain_exit({{.code = 1}, box + "RuntimeError: \r\n[gloo/transport/tcp] \r\nTimed out\r\n"});
+  CHECK(lost.kind == FailureKind::communication);
+  CHECK(lost.exception == "RuntimeError: [gloo/transport/tcp] Timed out");
+}
+
 TEST_CASE("signals") {
   CHECK(explain_exit({{.signal = SIGABRT}, "Watchdog caught collective operation timeout\nframe #0: x\n"}).kind ==
         FailureKind::communication);
