@@ -218,6 +218,9 @@ class Agent {
     if (reporter_.state().attempts == 0) co_return;
     const auto tidy = [logs = setup_.directories.logs] { return tidy_logs(logs); };
     const auto kept = co_await call_blocking(loop_, tidy, Clock::now() + exit_time);
+    // Every node keeps stacks, and a line from each would bury the report on a console that they share.
+    const auto& output = setup_.output;
+    if (ending_->told_by_another && output.redirects.selects_none() && output.tee.selects_none()) co_return;
     if (kept && !kept->empty()) log::info("the workers' files are in " + kept->string());
   }
 

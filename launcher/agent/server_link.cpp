@@ -18,6 +18,8 @@ constexpr Duration longest_retry_pause = 500ms;
 constexpr Duration greeting_time = 20s;
 constexpr Duration local_greeting_time = 2s;
 constexpr Duration regreeting_time = 5s;
+// Where our rank 0 may be a slip, the task that has the address may only be slower to start.
+constexpr Duration late_host_time = 20s;
 constexpr int max_collisions = 8;
 
 std::string first_label(const std::string& name) { return lower(name.substr(0, name.find('.'))); }
@@ -109,8 +111,9 @@ Async<> ServerLink::host_if_ours() {
   } else if (placement_.hosting == Hosting::always) {
     // The address may be forwarded to us. If a server already answers there, we are a second node rank 0.
     const auto other = co_await dial(local_greeting_time);
-    hosting_settled_ = true;
-    if (!other.channel && !other.refused) listen();
+    hosting_settled_ = other.channel || other.refused;
+    const auto patience = std::min(late_host_time, from_seconds(settings_.join_seconds / 2));
+    if (!hosting_settled_ && (placement_.rank_doubt.empty() || Clock::now() >= made_ + patience)) listen();
   }
 }
 

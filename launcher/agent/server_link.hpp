@@ -40,6 +40,7 @@ class ServerLink {
   const RendezvousSettings& settings_;
   int port_;
   MemberId id_ = random_number();
+  Instant made_ = Clock::now();
   int dials_ = 0;
   Fd listener_;
   StartServer start_server_;

@@ -83,6 +83,7 @@ struct StreamChoice {
   [[nodiscard]] int of(int local_rank) const {
     return by_local_rank.contains(local_rank) ? by_local_rank.at(local_rank) : for_all;
   }
+  [[nodiscard]] bool selects_none() const { return for_all == 0 && by_local_rank.empty(); }
 };
 
 struct OutputSettings {

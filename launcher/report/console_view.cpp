@@ -25,14 +25,17 @@ void show(const event::Spare& /*spare*/, const LaunchState& state) {
   log::info(text("{} waits as a spare", state.shares_console ? state.host : "this node"));
 }
 
-// The job, what was proved, and the first note.
+// The job, what was proved, and the first note with its fix.
 Strings describe_healthy_launch(const Findings& findings, const LaunchState& state) {
   Strings lines{describe_job(state, state.runs_python)};
   auto proofs = describe_checks(state);
   std::erase_if(
       proofs, [](const std::string& line) { return !line.starts_with("network: ") && !line.starts_with("health: "); });
-  auto notes = collect(describe_findings(findings, state), &ReportLine::words);
-  std::erase_if(notes, [](const std::string& line) { return line.starts_with(' '); });
+  Strings notes;
+  for (const auto& line : collect(describe_findings(findings, state), &ReportLine::words)) {
+    if (!line.starts_with(' ')) notes.emplace_back();
+    notes.back() += line.starts_with(' ') ? text("; {}", trim(line)) : line;
+  }
   append(lines, proofs.size() + (notes.empty() ? 0 : 1) > 2 ? Strings{join(proofs, ". ")} : proofs);
   if (!notes.empty())
     lines.push_back(notes.front() + (notes.size() > 1 ? text("; --verbose shows {} more", notes.size() - 1) : ""));

@@ -12,7 +12,7 @@ RESET = "raise RuntimeError('[gloo/transport/tcp/pair.cc:534] Connection reset b
 
 
 def report_of(node):
-    return node.err[node.err.index("gpulaunch: the job") :]
+    return node.err[node.err.index("gpulaunch: the job") :].partition("gpulaunch: the workers' files are in")[0]
 
 
 def same_report(nodes, status):
@@ -107,7 +107,19 @@ def test_when_all_ranks_raise_the_report_is_printed_once_and_last(box):
     job = box.run("--nodes=3", "--nproc-per-node=2", box.script("raise ValueError(f'from {rank}')"), status=1)
     assert job.err.count("the job failed") == 1
     rank = re.search(r"the job failed: rank (\d)", job.err)[1]
-    assert job.err.endswith(f"| ValueError: from {rank}\n")
+    assert report_of(job).endswith(f"| ValueError: from {rank}\n")
+
+
+@pytest.mark.parametrize(("flags", "lines"), [([], 1), (["--redirects=1"], 3)])
+def test_nodes_on_one_console_name_their_files_only_if_output_went_there(box, flags, lines):
+    worker = box.script("""
+        ready()
+        for other in range(3):
+            wait_for(f"rank{other}.pid")
+        os.abort() if rank == 2 else time.sleep(999)
+    """)
+    job = box.run("--nodes=3", *flags, worker, status=134)
+    assert job.err.count("the workers' files are in") == lines
 
 
 @pytest.mark.parametrize("merged_by", ["a file", "srun"])

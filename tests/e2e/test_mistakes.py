@@ -49,6 +49,19 @@ def test_a_node_rank_that_was_expanded_too_early_ends_both_tasks(box, lab):
         assert "SLURM_NODEID" not in node.ends_with(0).err
 
 
+@pytest.mark.parametrize("is_forwarded", [False, True])
+def test_a_doubtful_node_rank_0_waits_a_while_for_the_task_with_the_address(box, lab, is_forwarded):
+    hosts = lab.hosts("a", "b")
+    flags = ["--nnodes=2", "--master-addr=10.1.0.1", "--node-rank=0", *["--rdzv-conf=join_timeout=4"] * is_forwarded]
+    early = box.start(*flags, *TRUE, on=hosts[1], env=task(1))
+    if is_forwarded:
+        early.wait_for("10.1.0.1 is not an address of this host")
+    else:
+        early.wait_for("to listen at 10.1.0.1")
+        for node in [early, box.start(*flags, *TRUE, on=hosts[0], env=task(0))]:
+            assert "--node-rank is 0 where SLURM_NODEID is 1" in node.ends_with(75).err
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
