@@ -1,8 +1,10 @@
 """What it costs to be able to explain a failure: the hook, the evidence, and the time to the first line."""
 
 import functools
+import operator
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,7 +44,8 @@ def failure(board: Scoreboard) -> None:
 
     with tempfile.NamedTemporaryFile(suffix=".py") as empty:
         on, off = alternate(
-            41, {flag: functools.partial(seconds, [BINARY, flag, "--check=off", empty.name], NO_GPU) for flag in WATCH}
+            201, {flag: functools.partial(seconds, [BINARY, flag, "--check=off", empty.name], NO_GPU) for flag in WATCH}
         )
     board.compare("An empty script", on, off)
-    board.hold("seconds for the hook", on.median - off.median, at_most=0.01)
+    # Turn by turn, since a machine's speed drifts by more than the hook costs.
+    board.hold("seconds for the hook", statistics.median(map(operator.sub, on.runs, off.runs)), at_most=0.01)

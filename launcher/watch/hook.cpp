@@ -9,6 +9,7 @@
 #include "launcher/diagnosis/post_mortem.hpp"
 #include "launcher/process/tree.hpp"
 #include "scripts/sitecustomize_py.hpp"
+#include "scripts/whereabouts_py.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -138,6 +139,7 @@ void install_hook(const fs::path& directory) {
   fs::remove_all(directory);
   fs::create_directories(directory);
   replace_file(directory / "sitecustomize.py", embedded::sitecustomize_py());
+  replace_file(directory / "whereabouts.py", embedded::whereabouts_py());
 }
 
 bool ask_hook(const std::string& stem, Question question) {
