@@ -61,7 +61,7 @@ Frames crashed_frames(std::string_view dump) {
 }
 
 const Frame* users_frame(const Frames& frames) {
-  const auto own = std::find_if(frames.rbegin(), frames.rend(), [](const Frame& frame) { return !frame.is_library(); });
+  const auto own = std::ranges::find_if_not(frames.rbegin(), frames.rend(), &Frame::is_library);
   if (own != frames.rend()) return &*own;
   return frames.empty() ? nullptr : &frames.back();
 }
