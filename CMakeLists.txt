@@ -57,7 +57,7 @@ endif()
 
 include(cmake/Layers.cmake)
 target_link_libraries(libs PUBLIC kernels)
-if(GPULAUNCH_SANITIZE STREQUAL thread)
+if(GPULAUNCH_SANITIZE)
   # Unoptimised, the TCP test would measure the sanitizer and not the network.
   target_compile_options(libs PRIVATE -O2)
 endif()
