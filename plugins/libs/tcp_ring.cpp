@@ -75,6 +75,15 @@ class Wire {
     return number;
   }
 
+  void send_time() { send_number(std::chrono::nanoseconds(Clock::now().time_since_epoch()).count()); }
+
+  // The latest that the other end can have sent it, by our clock. Its quickest message so far relates the two clocks.
+  Instant receive_time() {
+    const Instant theirs(std::chrono::nanoseconds{receive_number()});
+    least_lag_ = std::min<Duration>(least_lag_, Clock::now() - theirs);
+    return theirs + least_lag_;
+  }
+
   void set_timeout(Duration timeout) { timeout_ = timeout; }
   [[nodiscard]] const Fd& socket() const { return socket_; }
 
@@ -102,9 +111,10 @@ class Wire {
   Fd socket_;
   Duration timeout_;
   Instant deadline_;
+  Duration least_lag_ = Duration::max();
 };
 
-// A block is its count of chunks and then the chunks. The answer is how many words were wrong.
+// A block is its count of chunks and then the chunks. The answer is when it ended, and how many words were wrong.
 void check_blocks(Wire& wire, std::uint64_t token) {
   std::vector<std::uint32_t> chunk(chunk_words);
   std::uint64_t place = 0;
@@ -114,6 +124,7 @@ void check_blocks(Wire& wire, std::uint64_t token) {
       wire.receive(chunk.data(), chunk_bytes);
       for (const auto word : chunk) wrong += word != word_at(token, place++) ? 1 : 0;
     }
+    wire.send_time();
     wire.send_number(wrong);
   }
 }
@@ -127,6 +138,7 @@ void receive_from_previous(const Fd& listener, std::uint64_t token, Duration con
       met = wire.receive_number() == token;
       if (!met) continue;
       wire.send_number(~token);
+      wire.send_time();
       // The sender times its networks one after another, so this one may be quiet for a long while.
       wire.set_timeout(deadline - Clock::now());
       check_blocks(wire, token);
@@ -152,8 +164,11 @@ class Sender {
       link_.source = local_address(wire.socket());
       const auto asked = Clock::now();
       wire.send_number(token_);
-      if (wire.receive_number() != ~token_) link_.error = "another program answered at that address";
-      round_trip_ = Clock::now() - asked;
+      if (wire.receive_number() != ~token_) {
+        link_.error = "another program answered at that address";
+        return;
+      }
+      round_trip_ = wire.receive_time() - asked;
     });
   }
 
@@ -201,9 +216,11 @@ class Sender {
       for (auto& word : chunk) word = word_at(token_, place++);
       wire.send(chunk.data(), chunk_bytes);
     }
+    const auto ended = wire.receive_time();
     link_.wrong_words += wire.receive_number();
     link_.bytes += chunks * chunk_bytes;
-    return Clock::now() - started;
+    // The answer may queue behind the receiver's own block, and that wait is not the link's. The floor is for drift.
+    return std::max<Duration>(ended - started, (Clock::now() - started) / 16);
   }
 
   Door door_;

@@ -37,6 +37,18 @@ def test_equally_good_networks_are_all_kept(box, lab):
         assert variables(report)["GLOO_SOCKET_IFNAME"] == "eth0"
 
 
+@pytest.mark.slow
+def test_an_answer_queued_behind_the_peers_data_does_not_halve_a_rate(box, lab):
+    """Whether it queues depends on how the two senders fall into step, and busy cores vary that."""
+    hosts = lab.hosts("a", "b", rate="50mbit")
+    lab.wire(hosts, "net1", "10.2.0.{}/24", rate="50mbit")
+    for _ in os.sched_getaffinity(0):
+        box.spawn(["sh", "-c", "while :; do :; done"])
+    for _ in range(60):
+        why = doctor(box, hosts)[0]["env"]["NCCL_SOCKET_IFNAME"]["why"]
+        assert [int(rate) > 30 for rate in re.findall(r"measured (\d+) Mb/s", why)] == [True, True], why
+
+
 def test_each_host_gets_its_own_name_for_the_network(box, lab):
     hosts = lab.hosts("a", "b", rate="100mbit")
     for number, (host, name) in enumerate(zip(hosts, ["ens5", "enp3s0"], strict=True), 1):
