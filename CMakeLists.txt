@@ -34,6 +34,8 @@ endif()
 if(GPULAUNCH_SANITIZE STREQUAL thread)
   # TSan does not model fences. Asio's queues have mutexes too.
   add_compile_definitions(BOOST_ASIO_DISABLE_FENCED_BLOCK)
+  # The profiler's ring has one, against another process.
+  add_compile_options(-Wno-tsan)
 endif()
 
 # Machine code for every major architecture that this nvcc knows, and PTX for later ones.
@@ -55,6 +57,14 @@ else()
   file(TOUCH "${portable_ptx}")
 endif()
 
+# NCCL loads this into the workers, so it has neither the C++ library nor a sanitizer.
+set(nccl_profiler "${PROJECT_BINARY_DIR}/libnccl-profiler-gpulaunch.so")
+add_custom_command(OUTPUT "${nccl_profiler}"
+  COMMAND "${CMAKE_CXX_COMPILER}" -std=c++20 -O2 -s -shared -fPIC -fno-exceptions -I . launcher/profiler/nccl_plugin.cpp
+          -Wl,--as-needed,-z,nodelete,-z,now -pthread -ldl -o "${nccl_profiler}"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  DEPENDS launcher/profiler/nccl_plugin.cpp launcher/profiler/nccl_interface.hpp launcher/profiler/ring.hpp VERBATIM)
+
 include(cmake/Layers.cmake)
 target_link_libraries(libs PUBLIC kernels)
 if(GPULAUNCH_SANITIZE)
@@ -63,8 +73,9 @@ if(GPULAUNCH_SANITIZE)
 endif()
 embed(kernels kernels fatbin "${fatbin}")
 embed(kernels kernels portable_ptx "${portable_ptx}")
+embed(profiler scripts nccl_profiler "${nccl_profiler}")
 embed(cli configs default_toml "${PROJECT_SOURCE_DIR}/configs/default.toml")
-foreach(name sitecustomize whereabouts)
+foreach(name sitecustomize whereabouts collectives)
   embed(watch scripts ${name}_py "${PROJECT_SOURCE_DIR}/launcher/watch/${name}.py")
 endforeach()
 foreach(name preload preload_guard preload_imports preload_state preload_text)

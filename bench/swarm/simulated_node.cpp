@@ -140,4 +140,23 @@ StepReport SimulatedNode::answer(const Order& order) const {
   return report;
 }
 
+std::vector<RankSummary> simulated_ranks(const message::Assigned& place, int second, int slow_rank) {
+  const auto nodes = static_cast<std::uint32_t>(place.nodes);
+  std::vector<RankSummary> ranks;
+  for (std::uint32_t gpu = 0; gpu < SimulatedNode::gpus; ++gpu) {
+    const auto rank = static_cast<std::uint32_t>(place.first_rank) + gpu;
+    const std::uint32_t work = (std::cmp_equal(rank, slow_rank) ? 900'000 : 800'000) + rank % 997 * 10;
+    // Tensors are split within a node, and data across nodes.
+    ranks.push_back({.memory_bytes = std::uint64_t{9} << 30U,
+                     .collectives = std::uint64_t{120} * (second + 1),
+                     .groups = {{{100 + rank / SimulatedNode::gpus, SimulatedNode::gpus}, {1 + gpu, nodes}}},
+                     .pace = {8, 1, 1'000'000, work - 2000, work, work + 2000, work},
+                     .pid = static_cast<std::int32_t>(4000 + gpu),
+                     .cpu_percent = 100,
+                     .step_groups = 2,
+                     .source = WatchSource::nccl_profiler});
+  }
+  return ranks;
+}
+
 }  // namespace gpulaunch::swarm

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/checks/payloads.hpp"
+#include "launcher/protocol/messages.hpp"
 
 namespace gpulaunch::swarm {
 
@@ -22,5 +23,8 @@ class SimulatedNode {
 
   int number_;
 };
+
+// Its workers after so many seconds of training, with steps of one second.
+std::vector<RankSummary> simulated_ranks(const message::Assigned& place, int second, int slow_rank);
 
 }  // namespace gpulaunch::swarm

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include "launcher/agent/attempt_plan.hpp"
+#include "launcher/agent/epilogue.hpp"
 #include "launcher/agent/join_message.hpp"
 #include "launcher/agent/server_link.hpp"
 #include "launcher/checks/leadership.hpp"
@@ -58,6 +59,7 @@ class Agent {
                     {placement_.one_machine, placement_.port_is_promised, !setup_.rendezvous.store_clients.empty()},
                     sender()),
         preloader_(loop, reaper_, setup_.node.workers),
+        monitors_(loop, node_),
         logs_(std::make_shared<LogTree>(setup_.output, setup_.directories.logs)),
         stage_(loop),
         in_job_(loop),
@@ -73,9 +75,10 @@ class Agent {
     auto first_stage = mode_ == Mode::env ? work_out_environment() : take_part();
     co_await run_stage(std::move(first_stage));
     co_await run_stage(leave_job());
-    co_await run_stage(report_ending());
-    co_await run_stage(run_last_hooks());
-    co_await run_stage(complete_report());
+    Epilogue epilogue(loop_, setup_, node_, reporter_, ending_.value(), reports_ending_);
+    co_await run_stage(epilogue.report_ending());
+    co_await run_stage(epilogue.run_last_hooks(hands_over()));
+    co_await run_stage(epilogue.complete_report(exit_time));
     co_await run_stage(serve_the_others());
     // A slow reader gets all the output, unless we were told to stop.
     if (signals_.first() != 0) hurry(exit_time);
@@ -117,7 +120,7 @@ class Agent {
   Async<> take_part() {
     const auto join_deadline = Clock::now() + from_seconds(setup_.rendezvous.join_seconds);
     if (setup_.metrics)
-      metrics_.emplace(loop_, std::move(setup_.metrics),
+      metrics_.emplace(loop_, std::move(setup_.metrics), setup_.rendezvous.token,
                        [this] { return node_metrics(reporter_.state(), session_.membership()); });
     co_await link_.host_if_ours();
     co_await node_.survey();
@@ -138,10 +141,14 @@ class Agent {
   Async<> run_attempt() {
     // A launcher that is killed outright still leaves its checks on record.
     if (reporter_.state().prints) co_await reporter_.write_files();
+    monitors_.start([this, attempt = reporter_.state().attempt](Findings findings) {
+      session_.send(message::Monitored{attempt, std::move(findings)});
+    });
     co_await workers_->run();
     workers_.reset();
     reporter_.publish(event::WorkersGone{});
     session_.workers_gone();
+    co_await monitors_.close();
   }
 
   Async<> stay_connected(Instant join_deadline) {
@@ -190,38 +197,11 @@ class Agent {
     const auto& ending = ending_.value();
     const bool is_told = placement_.one_command && (ending.told_by_another || ending.left_out);
     reports_ending_ = !is_told && (setup_.console.claim_final_report() || ended_by_server_);
+    if (reports_ending_) describe_node();
+    co_await monitors_.close();
     co_await node_.close();
     for (auto* scope : {&in_job_, &tasks_.running(), &leadership_.running()})
       co_await scope->wait(Clock::now() + exit_time);
-  }
-
-  Async<> report_ending() {
-    if (!reports_ending_) co_return;
-    describe_node();
-    reporter_.publish(event::Ended{*ending_});
-    co_await reporter_.write_files();
-  }
-
-  Async<> run_last_hooks() {
-    const FailureInput failure{ending_->failure, ending_->failure && reports_ending_ && !ending_->told_by_another};
-    const auto publish = [this](const Findings& findings) {
-      has_late_findings_ = has_late_findings_ || !findings.empty();
-      reporter_.publish(event::Found{findings});
-    };
-    if (failure.failure) publish(co_await node_.diagnose(failure));
-    if (!hands_over()) publish(co_await node_.clean_up(failure));
-  }
-
-  Async<> complete_report() {
-    if (reports_ending_) reporter_.print_result();
-    if (reports_ending_ && has_late_findings_) co_await reporter_.write_files();
-    if (reporter_.state().attempts == 0) co_return;
-    const auto tidy = [logs = setup_.directories.logs] { return tidy_logs(logs); };
-    const auto kept = co_await call_blocking(loop_, tidy, Clock::now() + exit_time);
-    // Every node keeps stacks, and a line from each would bury the report on a console that they share.
-    const auto& output = setup_.output;
-    if (ending_->told_by_another && output.redirects.selects_none() && output.tee.selects_none()) co_return;
-    if (kept && !kept->empty()) log::info("the workers' files are in " + kept->string());
   }
 
   // A node that was refused or left out goes on hosting the server.
@@ -259,6 +239,8 @@ class Agent {
 
   void on(const auto& /*nothing_more*/) {}
   void on(const message::Notice& notice) { reporter_.publish(event::Notice{notice, false}); }
+  void on(message::Overview overview) { reporter_.publish(event::Overview{std::move(overview.ranks)}); }
+  void on(const message::Monitored& monitored) { reporter_.publish(event::Monitored{monitored.findings}); }
   void on(const message::Evicted& /*eviction*/) { abandon_checks(); }
   void on(message::Lead lead) { leadership_.take(std::move(lead)); }
   void on(message::Results results) { leadership_.take(std::move(results)); }
@@ -305,6 +287,12 @@ class Agent {
     if (workers_) workers_->take_evidence(request);
   }
 
+  void on(const message::Look& look) {
+    if (look.at_stacks && workers_) return workers_->take_stacks(look);
+    const int first_rank = reporter_.state().place.value_or(message::Assigned()).first_rank;
+    session_.send(message::Seen{look.attempt, look.look, {}, surroundings_of_workers(node_, monitors_, first_rank)});
+  }
+
   // What the Session decides
 
   void carry_out(const auto& /*done_by_the_session*/) {}
@@ -324,7 +312,9 @@ class Agent {
     if (ending_) return;
     const auto context = context_of(order.place, order.attempt);
     preload();
-    auto plan = plan_attempt(context, node_, {scratch_, session_.membership().hang_seconds() > 0});
+    const Watching watching{scratch_, session_.membership().hang_seconds() > 0,
+                            reporter_.state().overruled.has_value()};
+    auto plan = plan_attempt(context, node_, watching);
     plan.site_errors = setup_.site_errors;
     reporter_.publish(event::Started{order.attempt, order.place.first_rank, context.workers,
                                      context.workers_on_machine > 1 && !context.env.contains("OMP_NUM_THREADS")});
@@ -404,11 +394,14 @@ class Agent {
     node_.set_address(channel.local_address());
     tasks_.set_server_port(link_.port());
     if (server_ && mode_ == Mode::run && !setup_.node.workers.exec)
-      save_job_address(scratch_, {server_address_, link_.port(), setup_.rendezvous.token, placement_.run_id});
+      save_job_address(scratch_, {server_address_, link_.port(), setup_.rendezvous.token, placement_.run_id,
+                                  value_of(setup_.env, "SLURM_JOB_ID")});
   }
 
   message::Join join_message() {
-    return make_join(setup_.rendezvous, placement_, node_, {setup_.local, server_.has_value(), server_address_});
+    const bool wants_overview = !setup_.reports.html_file.empty() || (metrics_ && placement_.one_machine);
+    return make_join(setup_.rendezvous, placement_, node_,
+                     {setup_.local, server_.has_value(), server_address_, wants_overview});
   }
 
   void abandon_checks() {
@@ -459,6 +452,7 @@ class Agent {
   Tasks tasks_;
   Leadership leadership_;
   Preloader preloader_;
+  Monitors monitors_;
   std::shared_ptr<LogTree> logs_;
   std::optional<ServerProcess> server_;
   std::optional<MetricsServer> metrics_;
@@ -475,18 +469,10 @@ class Agent {
   std::optional<message::End> ending_;
   bool ended_by_server_ = false;
   bool reports_ending_ = false;  // of the nodes that share a console, one does
-  bool has_late_findings_ = false;
   Instant exit_by_ = never;
 };
 
 }  // namespace
-
-NodeDirectories::NodeDirectories(const Environment& env) : scratch(env, scratch_prefix), logs(env, "torchelastic_") {}
-
-void NodeDirectories::remove() const {
-  scratch.remove();
-  tidy_logs(logs);
-}
 
 void run_agent(AgentSetup setup) {
   raise_descriptor_limit();

@@ -1,22 +1,13 @@
 #pragma once
 
+#include "launcher/agent/node_directories.hpp"
 #include "launcher/base/fd.hpp"
-#include "launcher/base/files.hpp"
 #include "launcher/diagnosis/catalogue.hpp"
 #include "launcher/model/placement.hpp"
 #include "launcher/process/console.hpp"
 #include "launcher/sdk/plugin.hpp"
 
 namespace gpulaunch {
-
-// A node's temporary directories. Its agent removes them, or else its keeper.
-struct NodeDirectories {
-  explicit NodeDirectories(const Environment& env);
-  void remove() const;
-
-  TemporaryPath scratch;
-  TemporaryPath logs;  // kept if the workers left files there
-};
 
 struct AgentSetup {
   NodeSettings node;

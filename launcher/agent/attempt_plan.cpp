@@ -8,9 +8,10 @@ namespace {
 // A shell script or a container runtime could take a PYTHONPATH that we made for the user's, and drop its own.
 bool takes_hook(const WorkerContext& context, const Watching& watching) {
   const auto& settings = context.settings;
-  return settings.watch && (settings.launch != Launch::program || watching.measures_progress ||
-                            !value_of(context.env, "PYTHONPATH").empty() ||
-                            fs::path(settings.entrypoint.front()).filename().string().starts_with("python"));
+  return settings.watch != WatchLevel::off &&
+         (settings.launch != Launch::program || watching.measures_progress ||
+          !value_of(context.env, "PYTHONPATH").empty() ||
+          fs::path(settings.entrypoint.front()).filename().string().starts_with("python"));
 }
 
 }  // namespace
@@ -40,6 +41,18 @@ WorkerContext worker_context(const Node& node, const AttemptSetting& setting) {
           .answers_for_slurm = setting.answers_for_slurm};
 }
 
+std::vector<message::Surroundings> surroundings_of_workers(const Node& node, const Monitors& monitors, int first_rank) {
+  const auto& gpus = node.inventory().gpus;
+  std::vector<message::Surroundings> all;
+  for (int worker = 0; worker < node.info().workers; ++worker) {
+    // Scripts take the GPU of their local rank.
+    const auto* gpu = std::ssize(gpus) >= node.info().workers ? &gpus[worker] : nullptr;
+    all.push_back({first_rank + worker, gpu != nullptr ? gpu->label() : "",
+                   monitors.readings_for(gpu != nullptr ? gpu->uuid : "")});
+  }
+  return all;
+}
+
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching) {
   AttemptPlan plan{.run_id = context.place.run_id,
                    .attempt = context.attempt,
@@ -52,8 +65,13 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const W
   plan.watch.master_port = context.master_port;
   plan.watch.world_size = context.place.world_size;
   plan.watch.host = node.info().host;
-  if (!watching.scratch.empty() && takes_hook(context, watching))
-    plan.watch.hook_directory = watching.scratch / "watch";
+  plan.watch.level = context.settings.watch;
+  plan.watch.takes_hook = takes_hook(context, watching);
+  plan.watch.has_gpus = context.gpus > 0;
+  plan.watch.profiler = watching.checks_were_overruled
+                            ? ProfilerTrial{.obstacle = "the job started despite a failed check"}
+                            : node.profiler();
+  if (!watching.scratch.empty()) plan.watch.directory = watching.scratch / "watch";
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
     plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
                           context.first_local_rank + local_rank});

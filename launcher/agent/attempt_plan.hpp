@@ -1,7 +1,7 @@
 // From a formed job to what this node starts in one attempt.
 #pragma once
 
-#include "launcher/node/node.hpp"
+#include "launcher/node/monitors.hpp"
 #include "launcher/workers/worker_command.hpp"
 #include "launcher/workers/workers.hpp"
 
@@ -20,9 +20,11 @@ struct AttemptSetting {
 struct Watching {
   fs::path scratch;  // a private directory; empty where none could be made
   bool measures_progress = false;
+  bool checks_were_overruled = false;
 };
 
 WorkerContext worker_context(const Node& node, const AttemptSetting& setting);
+std::vector<message::Surroundings> surroundings_of_workers(const Node& node, const Monitors& monitors, int first_rank);
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching);
 
 }  // namespace gpulaunch

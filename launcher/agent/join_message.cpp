@@ -33,7 +33,7 @@ message::Terms terms_of(const RendezvousSettings& rendezvous, const Placement& p
                        .all_were_started = placement.one_command,
                        .hang_seconds = rendezvous.hang_seconds,
                        .release = GPULAUNCH_VERSION,
-                       .takes_evidence = settings.workers.watch};
+                       .takes_evidence = settings.workers.watch != WatchLevel::off};
   // The checks alone need no spares, and are for every node.
   if (terms.command != "run") terms.max_nodes += std::exchange(terms.spares, 0);
   if (terms.max_nodes + terms.spares > 1 && (terms.can_regroup() || rendezvous.node_timeout))
@@ -74,7 +74,8 @@ message::Join make_join(const RendezvousSettings& rendezvous, const Placement& p
           .decision_seconds = longest_decision_seconds(node),
           .payload = dump_json(report),
           .command_digests = digests_of(workers.entrypoint),
-          .rank_doubt = placement.rank_doubt};
+          .rank_doubt = placement.rank_doubt,
+          .wants_overview = role.wants_overview};
 }
 
 }  // namespace gpulaunch

@@ -10,6 +10,7 @@ struct NodeRole {
   LocalNode local;
   bool hosts_server = false;
   std::string server_address;
+  bool wants_overview = false;
 };
 
 message::Terms terms_of(const RendezvousSettings& rendezvous, const Placement& placement, const Node& node);

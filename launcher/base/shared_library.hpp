@@ -19,6 +19,9 @@ class SharedLibrary {
   // The file that the loader picked.
   [[nodiscard]] std::string path() const;
   [[nodiscard]] void* symbol(const char* name) const;
+  // Gives back the pages of its static data that hold only zeros. They read the same afterwards, unless another thread
+  // writes meanwhile.
+  void release_zero_pages() const;
 
  private:
   void* handle_;

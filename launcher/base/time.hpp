@@ -21,6 +21,10 @@ inline Duration from_seconds(double seconds) {
 
 inline double to_seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
+inline double seconds_since_epoch() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 // The timeout that makes poll(2) return at the deadline.
 inline int poll_timeout(Instant deadline) {
   if (deadline == never) return -1;

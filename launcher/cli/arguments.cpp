@@ -36,6 +36,8 @@ class Parser {
 
   Arguments parse() {
     if (more() && has(subcommands, peek())) result_.subcommand = take();
+    // As in `gpulaunch status 1234 --stacks`.
+    if (more() && result_.subcommand == "status" && parse_integer(peek())) result_.entrypoint.push_back(take());
     while (more() && peek().size() > 1 && peek().starts_with('-') && peek() != "--") {
       const auto& word = take();
       if (word.starts_with("--")) {
@@ -93,7 +95,7 @@ class Parser {
   }
 
   void record(const Option& option, std::optional<std::string> value) {
-    if (option.is_switch()) value = "1";
+    if (option.is_switch() || (option.name == "watch" && result_.subcommand == "status" && !value)) value = "1";
     if (!value && (!more() || peek().starts_with("--"))) {
       throw UsageError(text("argument {}: {} needs a value ({}). If a shell variable stands there, it is unset", taken_,
                             option.flag(), option.value_name));

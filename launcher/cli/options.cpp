@@ -35,9 +35,9 @@ constexpr auto option_table = std::to_array<Option>({
     {"spares", ours, job, "N", "Further nodes, which wait to take a lost one's place"},
     {"node-timeout", ours, job, "SECONDS",
      "Give a silent node up after this long (60, if the job can restart or resize)"},
-    {"hang-timeout", ours, job, "SECONDS",
-     "After this long with no output or collective, show every rank's stack and fail"},
-    {"watch", ours, job, "on|off", "Put a hook into Python workers, to find the cause when one fails (on)"},
+    {"hang-timeout", ours, job, "SECONDS", "After this long without progress, show every rank's stack and fail"},
+    {"watch", ours, job, "off|on|full",
+     "Name slow and stuck ranks, and find a failure's cause (on). With status: a live view"},
 
     {"check", ours, checks, "off|quick|full", "How much to prove before the entrypoint runs (quick)"},
     {"strict", ours, checks, "", "Let warnings stop the launch too"},
@@ -50,7 +50,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"sysroot", ours, checks, "DIR", "With doctor, env and topo: look at a snapshot, and not at this machine"},
     {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
     {"html", command_line_only, checks, "FILE",
-     "With doctor: write the findings, topology and bandwidths as a web page"},
+     "Keep a web page of the job; with doctor, of the topology and bandwidths"},
     {"json", command_line_only, checks, "", "With doctor, env, topo and status: print that JSON"},
 
     {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},
@@ -73,6 +73,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"duplicate-stderr-filters", torchrun, output, "TEXT,...", "Copy matching teed lines to filtered_stderr.log"},
 
     {"events", ours, output, "FILE", "Append what happens to the job, as lines of JSON"},
+    {"stacks", command_line_only, output, "", "With status: show where every rank is in its Python"},
     {"metrics-port", ours, output, "[ADDRESS:]PORT", "Serve /healthz and Prometheus's /metrics"},
 
     {"monitor-interval", torchrun, torchrun_only, "SECONDS", "Nothing is polled"},

@@ -246,6 +246,15 @@ void read_preload(const Given& modules, WorkerSettings& settings, Strings& warni
   }
 }
 
+WatchLevel to_watch_level(const Given& given) {
+  if (lower(trim(given.value)) == "full") return WatchLevel::full;
+  try {
+    return to_switch(given) ? WatchLevel::on : WatchLevel::off;
+  } catch (const UsageError&) {
+    reject(given, text("'{}' is not off, on or full", given.value));
+  }
+}
+
 WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings entrypoint, Settings& all) {
   WorkerSettings settings{.entrypoint = std::move(entrypoint),
                           .exec = all.mode == Mode::run && given.on("exec"),
@@ -256,7 +265,7 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   if (const auto* count = given.even_if_empty("nproc-per-node")) read_worker_count(*count, settings);
   if (const auto* modules = given("preload"); modules != nullptr && all.mode == Mode::run)
     read_preload(*modules, settings, all.warnings);
-  if (const auto* watch = given("watch")) settings.watch = to_switch(*watch);
+  if (const auto* watch = given("watch")) settings.watch = to_watch_level(*watch);
   // After a flag, it may be that flag's value.
   if (const auto& words = settings.entrypoint; words.size() > 1 && !words.back().empty() &&
                                                trim(words.back()).empty() &&
@@ -375,9 +384,8 @@ void check_operands(const Lookup& given, const std::string& subcommand, Settings
   } else if (settings.tool == Tool::snapshot) {
     if (!has_one || operands.size() > 1) throw UsageError("gpulaunch snapshot takes one directory, after any flags");
     settings.snapshot_dir = operands.front();
-  } else if (settings.tool == Tool::status && has_one && parse_integer(operands.front())) {
-    throw UsageError("gpulaunch status asks this machine. For a Slurm job, run: " +
-                     slurm_status_command(operands.front()));
+  } else if (settings.tool == Tool::status && operands.size() == 1 && parse_integer(operands.front()) > 0) {
+    settings.status.slurm_job = operands.front();
   } else if (!operands.empty()) {
     throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", subcommand, operands.front()));
   }
@@ -406,9 +414,15 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   settings.workers = read_workers(given, env, std::move(arguments.entrypoint), settings);
   if (const auto* file = given("report")) settings.reports.report_file = file->value;
   if (const auto* file = given("html")) {
-    if (settings.mode != Mode::doctor) reject(*file, "this is for gpulaunch doctor");
+    if (settings.mode == Mode::env) reject(*file, "this is for a run, and for gpulaunch doctor");
     settings.reports.html_file = file->value;
   }
+  if (const auto* stacks = given("stacks"); stacks != nullptr && settings.tool != Tool::status)
+    reject(*stacks, "this is for gpulaunch status");
+  settings.status.with_stacks = given.on("stacks");
+  // GPULAUNCH_WATCH is meant for jobs.
+  settings.status.is_live =
+      given("watch") != nullptr && given("watch")->source == Source::flag && settings.workers.watch != WatchLevel::off;
   if (const auto* file = given("events")) settings.reports.events_file = file->value;
   settings.metrics = read_metrics_port(given, env, settings);
   if (given.on("quiet")) settings.reports.verbosity = log::Verbosity::quiet;
@@ -432,7 +446,8 @@ JobInfo job_info(const Settings& settings) {
           .site_dir = settings.site_dir,
           .sysroot = settings.sysroot,
           .nccl = settings.checks.nccl,
-          .reachable = settings.rendezvous.reachable};
+          .reachable = settings.rendezvous.reachable,
+          .watch = settings.mode == Mode::run && !settings.workers.exec ? settings.workers.watch : WatchLevel::off};
 }
 
 }  // namespace gpulaunch

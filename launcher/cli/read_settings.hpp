@@ -17,6 +17,12 @@ namespace gpulaunch {
 enum class Tool { none, topo, snapshot, server, status };
 GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot", "server", "status")
 
+struct StatusSettings {
+  std::string slurm_job;
+  bool with_stacks = false;
+  bool is_live = false;
+};
+
 struct Settings {
   Mode mode = Mode::run;
   Tool tool = Tool::none;
@@ -25,6 +31,7 @@ struct Settings {
   OutputSettings output;
   CheckSettings checks;
   ReportSettings reports;
+  StatusSettings status;
   std::optional<Given> hosts;
   std::optional<Given> host_file;
   std::optional<Given> token_file;
@@ -38,9 +45,5 @@ struct Settings {
 // `arguments` already holds the variables. Throws UsageError.
 Settings make_settings(Arguments arguments, Configuration configuration, const Environment& env);
 JobInfo job_info(const Settings& settings);
-
-inline std::string slurm_status_command(const std::string& job) {
-  return text("srun --jobid {} --overlap -N1 -n1 gpulaunch status", job);
-}
 
 }  // namespace gpulaunch

@@ -195,7 +195,7 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   respect_nohup(settings.workers.stop_signals);
 
   if (rendezvous.token.empty() && (placement.starter != Starter::none || placement.one_machine))
-    rendezvous.token = hexadecimal(random_bytes(32));
+    rendezvous.token = made_token_prefix + hexadecimal(random_bytes(32));
   if (placement.starter != Starter::none) {
     env[token_variable] = rendezvous.token;
     const StartOrder order{placement,

@@ -25,7 +25,7 @@ void serve_jobs(const Settings& settings) {
   const Server server(loop, std::move(listener), std::nullopt, settings.rendezvous.token, {});
   std::optional<MetricsServer> metrics_server;
   if (const auto& metrics = settings.metrics)
-    metrics_server.emplace(loop, listen_for_nodes(metrics->host, metrics->port.value_or(0)),
+    metrics_server.emplace(loop, listen_for_nodes(metrics->host, metrics->port.value_or(0)), settings.rendezvous.token,
                            [&] { return server_metrics(server.view("")); });
   Console console;
   const Outputs outputs(loop, console);

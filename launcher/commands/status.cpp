@@ -1,18 +1,23 @@
-#include <sys/stat.h>
+#include <sys/ioctl.h>
+
+#include <thread>
 
 #include "launcher/base/address.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/commands/commands.hpp"
+#include "launcher/process/spawn.hpp"
 #include "launcher/protocol/handshake.hpp"
 #include "launcher/protocol/job_address.hpp"
 #include "launcher/protocol/wire.hpp"
-#include "launcher/report/text_report.hpp"
+#include "launcher/report/event_log.hpp"
+#include "launcher/report/status_text.hpp"
 
 namespace gpulaunch {
 namespace {
 
 constexpr auto status_time = 10s;
+constexpr std::size_t most_rank_rows = 64;
 
 // Nothing for a file that is damaged or half written.
 std::optional<JobAddress> read_job_address(const fs::path& file) {
@@ -36,9 +41,10 @@ std::vector<JobAddress> own_job_addresses(const Environment& env) {
   return addresses;
 }
 
-Async<> ask_for_jobs(Loop& loop, JobAddress server, std::vector<message::JobView>& jobs, std::string& problem) {
+Async<> ask_for_jobs(Loop& loop, JobAddress server, bool with_stacks, std::vector<message::JobView>& jobs,
+                     std::string& problem) {
   const auto addresses = co_await resolve_host(loop, server.host, Clock::now() + status_time);
-  const Credentials credentials{server.token, {server.run_id}};
+  const Credentials credentials{server.token, {.run_id = server.run_id, .with_stacks = with_stacks}};
   const auto connection = co_await dial_server(loop, addresses, server.port, credentials, status_time);
   problem = connection.problem;
   if (!connection.channel) co_return;
@@ -48,64 +54,151 @@ Async<> ask_for_jobs(Loop& loop, JobAddress server, std::vector<message::JobView
   if (body) append(jobs, wire::read_status(*body));
 }
 
-Findings findings_of(const message::JobView& job) {
-  return job.payload.empty() ? Findings() : parse_json(job.payload).get<CheckReport>().findings;
+std::optional<HostPort> endpoint_of(const RendezvousSettings& rendezvous) {
+  if (!rendezvous.master_addr) return rendezvous.endpoint;
+  return HostPort{*rendezvous.master_addr, rendezvous.master_port.value_or(default_master_port)};
 }
 
-std::string describe_view(const message::JobView& job) {
-  Strings lines{text("Job {}: {}{}", job.id, job.phase,
-                     job.attempt < 0 ? "" : text(", attempt {}, {}", job.attempt, counted(job.restarts, "restart")))};
-  LaunchState state;
-  state.place = message::Assigned{.nodes = static_cast<int>(job.nodes.size())};
-  append(lines, collect(describe_findings(findings_of(job), state), &ReportLine::words));
-  if (job.last_failure) lines.push_back("Last failure: " + describe_failure(*job.last_failure).front());
-  Rows rows{{"Node", "Host", "Ranks", "State"}};
-  for (const auto& node : job.nodes) {
-    const int first = node.first_rank.value_or(0);
-    const auto ranks = node.workers == 1 ? text("{}", first) : text("{}-{}", first, first + node.workers - 1);
-    rows.push_back(
-        {node.node_rank ? std::to_string(*node.node_rank) : "", node.host, node.first_rank ? ranks : "", node.state});
+bool is_in_slurm_job(const std::string& job, const Environment& env) {
+  return value_of(env, "SLURM_JOB_ID") == job && env.contains("SLURM_STEP_ID");
+}
+
+// A batch script may set a TMPDIR that the login node knows nothing of. The job's own processes have it.
+Environment with_jobs_tmpdir(const std::string& job, Environment env) {
+  for (const auto& process : list_directory("/proc")) {
+    if (!parse_integer(process) || read_attribute(text("/proc/{}/comm", process)) != "gl-agent") continue;
+    const auto variables = split(read_file(text("/proc/{}/environ", process)).value_or(""), '\0');
+    if (!has(variables, "SLURM_JOB_ID=" + job)) continue;
+    for (const auto& variable : variables) {
+      if (variable.starts_with("TMPDIR=")) env["TMPDIR"] = variable.substr(variable.find('=') + 1);
+    }
   }
-  return join(collect(lines, printable), "\n") + '\n' + table_of(rows);
+  return env;
+}
+
+std::vector<JobAddress> find_servers(const Settings& settings, const Environment& env) {
+  const auto& rendezvous = settings.rendezvous;
+  const auto& slurm_job = settings.status.slurm_job;
+  if (const auto endpoint = endpoint_of(rendezvous); endpoint && slurm_job.empty()) {
+    return {{endpoint->host, endpoint->port.value_or(default_rendezvous_port), rendezvous.token,
+             rendezvous.run_id.value_or("")}};
+  }
+  auto servers = own_job_addresses(is_in_slurm_job(slurm_job, env) ? with_jobs_tmpdir(slurm_job, env) : env);
+  std::erase_if(servers, [&](const JobAddress& server) {
+    return rendezvous.run_id.value_or(server.run_id) != server.run_id ||
+           (!slurm_job.empty() && server.slurm_job != slurm_job);
+  });
+  return servers;
+}
+
+// The job's address and token are on its first node, where only its owner can read them.
+[[noreturn]] void ask_in_slurm_job(const Settings& settings, Environment env) {
+  const auto& status = settings.status;
+  if (!find_on_path("srun", env))
+    throw UsageError(text("{} would be a Slurm job, and srun is not on the PATH", status.slurm_job));
+  // Those of another allocation would steer srun.
+  std::erase_if(env, [](const auto& variable) {
+    return variable.first.starts_with("SLURM_") && !variable.first.starts_with("SLURM_CONF") &&
+           variable.first != "SLURM_JWT";
+  });
+  Command srun{{"srun", "--jobid", status.slurm_job, "--overlap", "--nodes=1", "--ntasks=1", "--quiet"}, env};
+  if (status.is_live) srun.argv.emplace_back(::isatty(STDOUT_FILENO) != 0 ? "--pty" : "--unbuffered");
+  append(srun.argv, {real_path("/proc/self/exe"), "status", status.slurm_job});
+  for (const auto& [flag, is_given] :
+       {std::pair("--stacks", status.with_stacks), {"--watch", status.is_live}, {"--json", settings.reports.json}}) {
+    if (is_given) srun.argv.emplace_back(flag);
+  }
+  exec(srun);
+}
+
+std::vector<message::JobView> ask_servers(const std::vector<JobAddress>& servers, bool with_stacks,
+                                          std::string& problem) {
+  std::vector<message::JobView> jobs;
+  // A look-up that we give up on may still post to it.
+  static Loop loop(1);
+  loop.restart();
+  for (const auto& server : servers) start(loop, ask_for_jobs(loop, server, with_stacks, jobs, problem));
+  loop.run();
+  return jobs;
+}
+
+Json status_json(const std::vector<message::JobView>& jobs) {
+  auto all = parse_json(wire::encode(jobs));
+  for (std::size_t place = 0; place < jobs.size(); ++place) {
+    auto& job = all[place];
+    job.erase("payload");
+    job.erase("monitored");
+    job["findings"] = findings_of(jobs[place]);
+    job["observations"] = collect(jobs[place].observations, notice_json);
+    if (const auto& stacks = jobs[place].stacks) {
+      job["stacks"] = collect(stacks->ranks, [](RankEvidence alike) {
+        std::ranges::sort(alike.ranks);
+        return Json{{"ranks", alike.ranks}, {"host", alike.host}, {"place", alike.place}, {"stack", alike.stack}};
+      });
+    }
+  }
+  return {{"version", 1}, {"jobs", all}};
+}
+
+std::string describe_jobs(const std::vector<message::JobView>& jobs, std::size_t most_ranks) {
+  return join(collect(jobs, [&](const auto& job) { return describe_status(job, most_ranks); }), "\n");
+}
+
+// Over the last one, and cut to the terminal's size. Without a terminal, after it.
+std::string frame_of(const std::vector<message::JobView>& jobs) {
+  constexpr int lines_beside_ranks = 12;
+  winsize size{};
+  if (::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0) return describe_jobs(jobs, most_rank_rows) + '\n';
+  const int height = size.ws_row > 0 ? size.ws_row : 24;
+  const std::size_t width = size.ws_col > 0 ? size.ws_col : 80;
+  std::string frame = "\033[H";
+  int left = height - 1;
+  for (const auto& line : split(describe_jobs(jobs, std::max(height - lines_beside_ranks, 4)), '\n')) {
+    left -= static_cast<int>(line.size() / width) + 1;
+    if (left >= 0) frame += line + "\033[K\n";
+  }
+  return frame + "\033[J";
+}
+
+// Until the jobs have ended.
+void show_live(const Settings& settings, const std::vector<JobAddress>& servers, std::vector<message::JobView> jobs) {
+  const auto goes_on = [](const message::JobView& job) { return job.phase != "ended"; };
+  Duration asking{};
+  while (std::ranges::any_of(jobs, goes_on) &&
+         write_all(STDOUT_FILENO, settings.reports.json ? dump_json(status_json(jobs)) + '\n' : frame_of(jobs)) == 0) {
+    // A large job's answer keeps its server busy.
+    std::this_thread::sleep_for(std::max<Duration>(1s, (settings.status.with_stacks ? 2 : 10) * asking));
+    const auto started = Clock::now();
+    std::string problem;
+    jobs = ask_servers(servers, settings.status.with_stacks, problem);
+    asking = Clock::now() - started;
+  }
 }
 
 }  // namespace
 
 std::string show_status(const Settings& settings, const Environment& env) {
-  const auto& rendezvous = settings.rendezvous;
-  const auto endpoint = rendezvous.master_addr
-                            ? HostPort{*rendezvous.master_addr, rendezvous.master_port.value_or(default_master_port)}
-                            : rendezvous.endpoint;
-  const auto servers = endpoint
-                           ? std::vector{JobAddress{endpoint->host, endpoint->port.value_or(default_rendezvous_port),
-                                                    rendezvous.token, rendezvous.run_id.value_or("")}}
-                           : own_job_addresses(env);
-  std::vector<message::JobView> jobs;
+  const auto& slurm_job = settings.status.slurm_job;
+  const bool has_endpoint = endpoint_of(settings.rendezvous) && slurm_job.empty();
+  const auto servers = find_servers(settings, env);
+  if (servers.empty() && !slurm_job.empty() && !is_in_slurm_job(slurm_job, env)) ask_in_slurm_job(settings, env);
   std::string problem;
-  // A look-up that we give up on may still post to it.
-  static Loop loop(1);
-  for (const auto& server : servers) {
-    if (rendezvous.run_id.value_or(server.run_id) == server.run_id)
-      start(loop, ask_for_jobs(loop, server, jobs, problem));
-  }
-  loop.run();
-  if (endpoint && !problem.empty())
+  const auto jobs = ask_servers(servers, settings.status.with_stacks, problem);
+  if (has_endpoint && !problem.empty())
     throw LaunchError(exit_status::job_broken,
                       text("cannot ask {}: {}", host_and_port(servers.front().host, servers.front().port), problem));
-  if (settings.reports.json) {
-    auto all = parse_json(wire::encode(jobs));
-    for (std::size_t place = 0; place < jobs.size(); ++place) {
-      all[place].erase("payload");
-      all[place]["findings"] = findings_of(jobs[place]);
-    }
-    return dump_json({{"version", 1}, {"jobs", all}}, 2) + '\n';
+  if (settings.status.is_live && !jobs.empty()) {
+    show_live(settings, servers, jobs);
+    return settings.reports.json ? "" : "The job has ended, or its server no longer answers\n";
   }
-  if (jobs.empty() && endpoint) return "No job is there\n";
-  if (jobs.empty()) {
-    return text("No job of yours has its server on this machine. For another, give --rdzv-endpoint{}\n",
-                find_on_path("srun", env) ? ". For a Slurm job: " + slurm_status_command("ID") : "");
-  }
-  return join(collect(jobs, describe_view), "\n");
+  if (settings.reports.json) return dump_json(status_json(jobs), 2) + '\n';
+  if (!jobs.empty()) return describe_jobs(jobs, most_rank_rows);
+  if (has_endpoint) return "No job is there\n";
+  if (!slurm_job.empty())
+    return text("Slurm job {} has no gpulaunch server on {}. If it is elsewhere, give --rdzv-endpoint\n", slurm_job,
+                host_name());
+  return text("No job of yours has its server on this machine. For another, give --rdzv-endpoint{}\n",
+              find_on_path("srun", env) ? ". For a Slurm job: gpulaunch status JOBID" : "");
 }
 
 }  // namespace gpulaunch

@@ -51,6 +51,17 @@ CpuSet allowed_cpus() {
   return cpus;
 }
 
+double usable_cpus() {
+  auto quota = split_list(read_attribute("/sys/fs/cgroup/cpu.max"), ' ');
+  if (quota.size() != 2)
+    quota = {read_attribute("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
+             read_attribute("/sys/fs/cgroup/cpu/cpu.cfs_period_us")};
+  // Without a limit, the first is "max" or -1.
+  const double share = parse_number(quota[0]).value_or(0) / parse_number(quota[1]).value_or(1);
+  const auto allowed = static_cast<double>(allowed_cpus().size());
+  return share > 0 ? std::min(share, allowed) : allowed;
+}
+
 CpuTopology read_cpu_topology(const fs::path& root) {
   CpuTopology topology;
   const auto system = root / "sys/devices/system";

@@ -24,6 +24,8 @@ using CpuTopology = std::map<int, Cpu>;
 CpuSet parse_cpu_list(std::string_view list);
 // The CPUs that this process may run on.
 CpuSet allowed_cpus();
+// How many of them it may keep busy, under its container's quota.
+double usable_cpus();
 CpuTopology read_cpu_topology(const fs::path& root);
 // 0 where the kernel does not know.
 int read_numa_node(const fs::path& root, const std::string& pci_address);

@@ -101,6 +101,8 @@ struct Gpu {
   std::optional<int> nvml_index;  // the number that nvidia-smi shows
   bool mig = false;
   int ordinal = 0;  // CUDA's number for it, in the workers
+
+  [[nodiscard]] std::string label() const { return "GPU " + (nvml_index ? std::to_string(*nvml_index) : selector); }
 };
 GPULAUNCH_JSON(Gpu, uuid, name, pci_address, selector, compute_major, compute_minor, memory_bytes, nvml_index, mig,
                ordinal)

@@ -16,6 +16,8 @@ inline constexpr int default_rendezvous_port = 29400;
 inline constexpr const char* cut_off_command_hint =
     "A space or a carriage return after a backslash makes such an argument, and cuts off the rest of the command";
 inline constexpr const char* token_variable = "GPULAUNCH_TOKEN";
+// Of a token that gpulaunch made, and that the user therefore cannot give to a scraper.
+inline constexpr const char* made_token_prefix = "made-";
 
 struct NodeCount {
   int min = 1;
@@ -58,6 +60,9 @@ enum class WorkersPer { number, gpu_if_any, gpu, cpu, gpu_or_cpu };
 enum class NumaBinding { node, socket, exclusive, core_complex };
 GPULAUNCH_JSON_ENUM(NumaBinding, "node", "socket", "exclusive", "core-complex")
 
+enum class WatchLevel { off, on, full };
+GPULAUNCH_JSON_ENUM(WatchLevel, "off", "on", "full")
+
 struct WorkerSettings {
   Strings entrypoint;
   Launch launch = Launch::script;
@@ -73,7 +78,7 @@ struct WorkerSettings {
   std::string signals_text = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
   std::vector<int> stop_signals;
   double grace_seconds = 30;
-  bool watch = true;
+  WatchLevel watch = WatchLevel::on;
 };
 
 // Which of a worker's streams a flag selects: 1 is stdout, 2 is stderr.
@@ -145,9 +150,11 @@ struct JobInfo {
   bool nccl = true;        // false under --no-nccl
   bool reachable = false;  // by other jobs, so it is not held to loopback
   bool restart = false;    // an attempt has run, and the checks are running again
+  WatchLevel watch = WatchLevel::off;
+  int workers_on_machine = 0;  // once the GPUs are known
 };
 GPULAUNCH_JSON(JobInfo, command, check, repair, python, asked_for_gpus, require_rdma, platform, site_dir, sysroot, nccl,
-               reachable, restart)
+               reachable, restart, watch, workers_on_machine)
 
 // What a node needs to look at itself and to run its plugins.
 struct NodeSettings {

@@ -17,6 +17,8 @@ std::uint64_t random_number();
 std::string hexadecimal(std::string_view bytes);
 // 16 bytes of BLAKE2b.
 std::string digest_of(std::string_view bytes);
+// Whether it is the token, or the token's SHA-256 in hexadecimal, which cannot join a job. In constant time.
+bool stands_for_token(std::string_view offered, std::string_view token);
 
 // Each direction has its own key, which both sides' nonces go into, and counts its frames. So a frame cannot be moved
 // to another connection, sent back, repeated or left out.

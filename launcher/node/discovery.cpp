@@ -103,7 +103,7 @@ double Discovery::long_limit() const { return timeouts_in_long_wait * settings_.
 
 Discovery::ProbePointer Discovery::launch(const std::string& name, const Json& query, const Environment& env) {
   auto probe = std::make_shared<Probe>(loop_, reaper_, Command{probe_command(name), env});
-  probe->call.on_first_line([own = std::weak_ptr(probe)](const std::string& line) {
+  probe->call.on_line([own = std::weak_ptr(probe)](const std::string& line) {
     const auto heard = own.lock();
     return heard && heard->take(line);
   });

@@ -113,6 +113,7 @@ Async<> Node::discover() {
   found.resources.cpus = static_cast<int>(allowed_cpus().size());
   size_ = size_node(settings_.workers, placement_, local_, found.resources);
   info_.workers = size_.workers;
+  settings_.job.workers_on_machine = size_.local_world_size * local_.count;
   take_share(found);
   prepared_ = setups_;
   fit_workers();
@@ -203,7 +204,10 @@ Async<Answer<MeasureReply>> Node::measure(Measurement measurement, PluginRunner:
   request.env = setups_[measurement.setup].env();
   request.timeout = measurement.timeout;
   const Reminder reminder(loop_, prints_progress_ ? measurement.waiting : "", settings_.checks);
+  // Whatever made the collective fail, its next try is without our profiler.
+  if (profiler_.has_failed) request.job.watch = WatchLevel::off;
   answer = co_await plugin->call(request, std::move(on_offer));
+  if (answer.reply.profiler) profiler_ = *answer.reply.profiler;
   co_return answer;
 }
 

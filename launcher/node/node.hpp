@@ -72,6 +72,7 @@ class Node {
   // Where nodes share a console, this one prints for all until they have ranks.
   [[nodiscard]] bool prints_progress() const { return prints_progress_; }
   [[nodiscard]] bool audits() const { return audits_; }
+  [[nodiscard]] const ProfilerTrial& profiler() const { return profiler_; }
   std::list<PluginRunner>& plugins() { return plugins_; }
 
  private:
@@ -116,6 +117,7 @@ class Node {
   std::map<std::string, Plans> plans_;
   Setups setups_;
   Setup setup_ = Setup::ours;
+  ProfilerTrial profiler_{.obstacle = "the launch ran no NCCL collective"};
 };
 
 }  // namespace gpulaunch

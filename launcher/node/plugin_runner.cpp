@@ -14,6 +14,7 @@ constexpr std::size_t max_node_reply = 256U << 10U;
 constexpr std::size_t max_decision_reply = 64U << 20U;
 // Well below what the launcher reads, since it wraps parts of a reply in its own messages.
 constexpr int max_reply_depth = 100;
+constexpr int most_replies_a_second = 100;
 
 Json parse_reply(const CallOutcome& outcome) {
   const auto output = trim(outcome.output);
@@ -179,13 +180,52 @@ Async<> PluginRunner::perform(Hook hook, std::function<void()> step) {
   step();
 }
 
+Command PluginRunner::command_for(const Request& request) const {
+  return {.argv = builtin_ != nullptr ? probe_command(name()) : spec_.command, .env = request.env};
+}
+
+Async<> PluginRunner::monitor(MonitorRequest request, Publish publish) {
+  if (!has_hook(Hook::monitor) || (builtin_ != nullptr && !builtin_->needs_monitor(request))) co_return;
+  request.settings = spec_.settings;
+  std::string problem;
+  try {
+    Call call(loop_, reaper_, command_for(request), max_node_reply);
+    call.send(dump_json(request.write()) + '\n', true);
+    call.on_line([&, second = Instant(), replies = 0](const std::string& line) mutable {
+      if (Clock::now() > second + 1s) std::tie(second, replies) = std::pair(Clock::now(), 0);
+      try {
+        if (++replies > most_replies_a_second) throw std::runtime_error("they come too fast");
+        if (trim(line).empty()) return true;
+        auto reply = parse_json(line, max_reply_depth).get<MonitorReply>();
+        finish_findings(reply.findings, request.node.host);
+        policy_.apply(reply.findings);
+        publish(reply);
+      } catch (const std::exception& error) {
+        problem = text("gave a bad reply ({})", json_problem(error));
+        call.stop();
+      }
+      return problem.empty();
+    });
+    const auto outcome = co_await call.wait(never);
+    if (outcome.stuck_pid != 0) stuck_pid_ = outcome.stuck_pid;
+    if (problem.empty()) problem = describe_trouble(outcome, 0).value_or("");
+  } catch (const std::system_error& error) {
+    problem = text("could not be run: {}", error.what());
+  }
+  co_await throw_if_cancelled();
+  if (problem.empty()) co_return;
+  MonitorReply last{{skipped("no longer monitors here, since it " + problem, request.node.host)}};
+  policy_.apply(last.findings);
+  publish(last);
+}
+
 Async<CallOutcome> PluginRunner::run_program(Hook hook, const Request& request, std::string input, OnOffer on_offer) {
-  Call call(loop_, reaper_, {.argv = builtin_ != nullptr ? probe_command(name()) : spec_.command, .env = request.env},
-            hook == Hook::decide ? max_decision_reply : max_node_reply);
+  Call call(loop_, reaper_, command_for(request), hook == Hook::decide ? max_decision_reply : max_node_reply);
   call.send(input + '\n', !on_offer);
   if (on_offer) {
-    call.on_first_line([on_offer](const std::string& line) {
+    call.on_line([on_offer, has_offered = false](const std::string& line) mutable {
       try {
+        if (std::exchange(has_offered, true)) return false;
         on_offer(parse_json(line, max_reply_depth).at("exchange"));
         return true;
       } catch (const std::exception&) {

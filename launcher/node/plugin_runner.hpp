@@ -32,6 +32,8 @@ class PluginRunner {
   // `on_offer` is set for a measurement with an exchange; deliver() answers it.
   template <Hook Which, class Reply, class... Inputs>
   Async<Answer<Reply>> call(HookRequest<Which, Reply, Inputs...>& request, OnOffer on_offer = nullptr);
+  // Until it is cancelled, or the plugin ends or breaks. Neither is a finding: the job is running.
+  Async<> monitor(MonitorRequest request, Publish publish);
   void deliver(const Exchanged& exchanged);
   void stop_measuring();
 
@@ -48,6 +50,7 @@ class PluginRunner {
   };
 
   Async<NodeResult> run(Hook hook, const Request& request, Steps steps, OnOffer on_offer);
+  [[nodiscard]] Command command_for(const Request& request) const;
   Async<> perform(Hook hook, std::function<void()> step);
   Async<CallOutcome> run_program(Hook hook, const Request& request, std::string input, OnOffer on_offer);
   void finish_findings(Findings& findings, const std::string& node) const;

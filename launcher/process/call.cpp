@@ -26,6 +26,14 @@ struct Call::Pipes {
     changed.notify();
   }
 
+  void offer_lines() {
+    auto& pending = outcome.output;
+    for (auto end = pending.find('\n'); end != std::string::npos; end = pending.find('\n')) {
+      if (!take_line(pending.substr(0, end))) return void(take_line = nullptr);
+      pending.erase(0, end + 1);
+    }
+  }
+
   void take(const Descriptor& from, std::string_view bytes) {
     if (&from == &errors) {
       errors_seen += bytes.size();
@@ -33,10 +41,7 @@ struct Call::Pipes {
       outcome.errors.erase(0, outcome.errors.size() - std::min(outcome.errors.size(), kept_errors));
     } else {
       outcome.output += bytes;
-      if (first_line && contains(bytes, "\n")) {
-        const auto end = outcome.output.find('\n');
-        if (std::exchange(first_line, {})(outcome.output.substr(0, end))) outcome.output.erase(0, end + 1);
-      }
+      if (take_line && contains(bytes, "\n")) offer_lines();
     }
     if (flooded()) cut_short(CallOutcome::End::flooded);
   }
@@ -77,7 +82,7 @@ struct Call::Pipes {
   std::size_t output_limit;
   std::size_t errors_seen = 0;
   std::string unsent;
-  std::function<bool(const std::string&)> first_line;
+  std::function<bool(const std::string&)> take_line;
   CallOutcome outcome;
   bool writing = false;
   bool input_complete = false;
@@ -118,7 +123,7 @@ void Call::send(const std::string& input, bool last) {
   if (!std::exchange(pipes_->writing, true)) start(loop_, Pipes::write_all(pipes_));
 }
 
-void Call::on_first_line(std::function<bool(const std::string&)> handler) { pipes_->first_line = std::move(handler); }
+void Call::on_line(std::function<bool(const std::string&)> handler) { pipes_->take_line = std::move(handler); }
 
 void Call::stop() {
   if (!pipes_->exited) pipes_->cut_short(CallOutcome::End::stopped);

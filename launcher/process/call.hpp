@@ -30,8 +30,8 @@ class Call {
 
   // The program's stdin is closed after the last input.
   void send(const std::string& input, bool last);
-  // Offers the first line of output as soon as it is there. A line that the handler takes is not part of the reply.
-  void on_first_line(std::function<bool(const std::string&)> handler);
+  // Offers each line of output as soon as it is there, until the handler refuses one. That one begins the reply.
+  void on_line(std::function<bool(const std::string&)> handler);
   // Ends the call early, as the deadline would.
   void stop();
   // A cancelled wait ends the program in the same way.

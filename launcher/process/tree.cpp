@@ -41,6 +41,20 @@ bool has_other_children(const std::set<pid_t>& spared) {
 
 }  // namespace
 
+ProcessUsage read_usage(pid_t pid) {
+  // From the state on, which is the third field of proc_pid_stat(5).
+  constexpr std::size_t user_time = 11;
+  constexpr std::size_t resident_pages = 21;
+  const auto stat = read_attribute(text("/proc/{}/stat", pid));
+  const auto fields = split_list(stat.substr(stat.rfind(')') + 1), ' ');
+  if (fields.size() <= resident_pages) return {};
+  const auto number = [&](std::size_t place) { return parse_number(fields[place]).value_or(0); };
+  const auto scheduling = split_list(read_attribute(text("/proc/{}/schedstat", pid)), ' ');
+  return {static_cast<std::uint64_t>(parse_integer(fields[resident_pages]).value_or(0) * ::sysconf(_SC_PAGESIZE)),
+          (number(user_time) + number(user_time + 1)) / static_cast<double>(::sysconf(_SC_CLK_TCK)),
+          scheduling.size() > 1 ? parse_number(scheduling[1]).value_or(0) / 1e9 : 0};
+}
+
 void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared) {

@@ -20,6 +20,15 @@ struct ProcessEntry {
   std::string name;
 };
 
+struct ProcessUsage {
+  std::uint64_t memory_bytes = 0;  // resident
+  double running_seconds = 0;      // of all its threads
+  double waiting_seconds = 0;      // of its main thread, for a processor
+};
+
+// All zero for one that is gone.
+ProcessUsage read_usage(pid_t pid);
+
 // Orphans then become our children instead of init's, so nothing that we start can leave our tree.
 void become_subreaper();
 // Every descendant of this process, but for the spared ones and theirs.

@@ -16,8 +16,9 @@ struct JobAddress {
   int port = 0;
   std::string token;
   std::string run_id;
+  std::string slurm_job;
 };
-GPULAUNCH_JSON(JobAddress, host, port, token, run_id)
+GPULAUNCH_JSON(JobAddress, host, port, token, run_id, slurm_job)
 
 inline void save_job_address(const fs::path& directory, const JobAddress& job) {
   try {

@@ -12,6 +12,8 @@ namespace {
 
 // How long the server gets to answer a signal or a failure before this node acts alone.
 constexpr auto server_timeout = 10s;
+// That many take half of the server's core. In a larger job, a node leaves out every second one.
+constexpr int most_heartbeats_at_once = 8192;
 
 }  // namespace
 
@@ -151,7 +153,11 @@ void Membership::keep_lease() {
 void Membership::send_heartbeat() {
   next_ping_ = now_ + timing_.heartbeat;
   // While a large job forms and is checked, heartbeats would be most of the server's work.
-  if (working_ || timing_.has_lease() || (history_ && now_ - std::min(heard_, last_sent_) >= 2 * timing_.heartbeat))
+  const bool is_due =
+      working_ || timing_.has_lease() || (history_ && now_ - std::min(heard_, last_sent_) >= 2 * timing_.heartbeat);
+  const bool rests =
+      working_ && place_ && place_->nodes > most_heartbeats_at_once && now_ - last_sent_ < timing_.heartbeat * 3 / 2;
+  if (is_due && !rests)
     send(message::Ping{real_now_.time_since_epoch().count(), working_ ? progress_ : message::Progress()});
   if (!history_ || finished_ || silence() < timing_.silence) return;
   if (!std::exchange(named_silence_, true)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -69,6 +70,9 @@ class Membership {
   [[nodiscard]] Instant next_tick() const;
   [[nodiscard]] const std::optional<message::History>& history() const { return history_; }
   [[nodiscard]] const std::optional<message::End>& interruption() const { return interruption_; }
+  [[nodiscard]] std::span<const RankSummary> ranks() const {
+    return working_ ? progress_.ranks : std::span<const RankSummary>();
+  }
   [[nodiscard]] Duration silence() const { return now_ - heard_; }
   [[nodiscard]] bool is_cut_off() const { return cut_off_; }
   [[nodiscard]] double hang_seconds() const { return terms_.hang_seconds; }

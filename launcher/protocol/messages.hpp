@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "launcher/base/text.hpp"
+#include "launcher/model/activity.hpp"
 #include "launcher/model/evidence.hpp"
 #include "launcher/model/failure.hpp"
+#include "launcher/model/finding.hpp"
 
 namespace gpulaunch {
 
@@ -33,6 +35,7 @@ struct Hello {
   std::string run_id;
   MemberId member = 0;  // 0 asks for the status
   int dial = 0;         // counts the member's connections
+  bool with_stacks = false;
 };
 
 struct Welcome {
@@ -117,6 +120,7 @@ struct Join {
   std::int64_t sent_at = 0;  // by its own clock
   Strings command_digests;   // of the command as it was typed, and with the entrypoint's whole path
   std::string rank_doubt;    // why its rank may be a slip, where no other node could come in its place
+  bool wants_overview = false;
 };
 
 // How a node's workers are doing.
@@ -126,7 +130,10 @@ struct Progress {
   double waiting_seconds = 0;  // for which one has been connected to the store
   std::vector<int> absent;     // ranks that never were
   std::vector<int> stopped;
-  std::string futile_wait;  // a warning
+  std::string futile_wait;   // a warning
+  double still_seconds = 0;  // since any of them began or ended a collective
+  std::string why_no_profiler;
+  std::vector<RankSummary> ranks;
 };
 
 struct Ping {
@@ -201,13 +208,34 @@ struct Evidence {
   bool is_asked_for = true;  // false for a worker's own, ahead of its WorkerFailed
 };
 
+// What a node knows of a rank beside its calls.
+struct Surroundings {
+  int rank = 0;
+  std::string gpu;
+  Strings readings;
+};
+
+// The answer to a Look.
+struct Seen {
+  int attempt = 0;
+  int look = 0;
+  std::vector<RankEvidence> ranks;
+  std::vector<Surroundings> surroundings;
+};
+
+// From a node's monitors, and then from the server to every node.
+struct Monitored {
+  int attempt = 0;
+  Findings findings;
+};
+
 // The node cannot go on, for a fault of its own. It closes its connection once its workers are gone.
 struct Quit {
   std::string reason;
 };
 
 using ToServer = std::variant<Join, Ping, SpareReady, Offer, Result, OpenRound, Verdict, WorkerFailed, WorkersGone,
-                              Signalled, Evidence, Quit>;
+                              Signalled, Evidence, Quit, Seen, Monitored>;
 
 struct Refused {
   std::string reason;
@@ -235,6 +263,12 @@ struct Waiting {
 struct Notice {
   std::string words;
   bool is_warning = true;
+  // From the watch
+  std::string id;
+  std::vector<int> ranks;  // that it names
+  std::string host;        // of the first
+  double seconds = 0;
+  std::string late_on;
 };
 
 struct Spare {
@@ -310,6 +344,19 @@ struct CollectEvidence {
   bool with_nccl_status = false;
 };
 
+// Asks about workers that run on, and so must not be disturbed.
+struct Look {
+  int attempt = 0;
+  int look = 0;
+  bool at_stacks = false;  // or else at their surroundings
+};
+
+// To node rank 0, for its page and its metrics.
+struct Overview {
+  int attempt = 0;
+  std::vector<RankView> ranks;
+};
+
 struct Stop {
   int attempt = 0;
   int signal = 0;
@@ -328,8 +375,9 @@ struct End {
   int spent_restarts = 0;               // when they ran out
 };
 
-using ToAgent = std::variant<Refused, Admitted, Pong, Evicted, Waiting, Notice, Spare, Regroup, Assigned, Lead, Task,
-                             Offers, Halt, Results, Checked, Start, CollectEvidence, Stop, End>;
+using ToAgent =
+    std::variant<Refused, Admitted, Pong, Evicted, Waiting, Notice, Spare, Regroup, Assigned, Lead, Task, Offers, Halt,
+                 Results, Checked, Start, CollectEvidence, Stop, End, Look, Overview, Monitored>;
 
 // For gpulaunch status.
 struct NodeView {
@@ -338,6 +386,7 @@ struct NodeView {
   std::optional<int> node_rank;
   std::optional<int> first_rank;
   int workers = 0;
+  std::string why_no_profiler;
 };
 
 struct JobView {
@@ -348,6 +397,10 @@ struct JobView {
   std::vector<NodeView> nodes;
   std::optional<Failure> last_failure;
   std::string payload;  // of the last verdict that checked
+  std::vector<RankView> ranks;
+  std::vector<Notice> observations;  // that still hold
+  Findings monitored;
+  std::optional<JobEvidence> stacks;
 };
 
 }  // namespace message

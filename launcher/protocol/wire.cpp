@@ -1,12 +1,14 @@
 #include "launcher/protocol/wire.hpp"
 
 #include <algorithm>
+#include <cstring>
+
 #include "launcher/net/frame.hpp"
 
 namespace gpulaunch::message {
 
 GPULAUNCH_JSON_ENUM(StorePlace, "served", "on_this_port", "elsewhere")
-GPULAUNCH_JSON(Hello, run_id, member, dial)
+GPULAUNCH_JSON(Hello, run_id, member, dial, with_stacks)
 GPULAUNCH_JSON(Welcome, run_id, standalone, release)
 GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
                server_rank, spares, all_were_started, lease_seconds, hang_seconds, release, takes_evidence)
@@ -15,8 +17,10 @@ GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_ra
                server_host, max_restarts, group_rank, groups, history)
 GPULAUNCH_JSON(Rejoin, history, last_rank, place, working, was_stopped, lease_holds)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
-               shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests, rank_doubt)
-GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped, futile_wait)
+               shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests, rank_doubt,
+               wants_overview)
+GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped, futile_wait, still_seconds,
+                      why_no_profiler)
 GPULAUNCH_JSON(Ping, sent_at, progress)
 GPULAUNCH_JSON(Offer, round, payload)
 GPULAUNCH_JSON(Result, round, halt, payload)
@@ -27,12 +31,15 @@ GPULAUNCH_JSON(WorkerFailed, attempt, failure)
 GPULAUNCH_JSON(WorkersGone, attempt)
 GPULAUNCH_JSON(Signalled, signal, kill)
 GPULAUNCH_JSON(Evidence, attempt, ranks, nccl_status, is_asked_for)
+GPULAUNCH_JSON(Surroundings, rank, gpu, readings)
+GPULAUNCH_JSON(Seen, attempt, look, ranks, surroundings)
+GPULAUNCH_JSON(Monitored, attempt, findings)
 GPULAUNCH_JSON(Quit, reason)
 GPULAUNCH_JSON(Refused, reason)
 GPULAUNCH_JSON(Admitted, sent_at, lease_seconds, hang_seconds, may_rejoin)
 GPULAUNCH_JSON(Pong, sent_at)
 GPULAUNCH_JSON(Waiting, summary)
-GPULAUNCH_JSON(Notice, words, is_warning)
+GPULAUNCH_JSON(Notice, words, is_warning, id, ranks, host, seconds, late_on)
 GPULAUNCH_JSON(Spare, history)
 GPULAUNCH_JSON(Regroup, history, after, reason)
 GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload)
@@ -45,10 +52,13 @@ GPULAUNCH_JSON(Results, groups)
 GPULAUNCH_JSON(Checked, payload)
 GPULAUNCH_JSON(Start, history)
 GPULAUNCH_JSON(CollectEvidence, attempt, seconds, with_collectives, with_nccl_status)
+GPULAUNCH_JSON(Look, attempt, look, at_stacks)
+GPULAUNCH_JSON(Overview, attempt, ranks)
 GPULAUNCH_JSON(Stop, attempt, signal, kill, seconds, reason)
 GPULAUNCH_JSON(End, status, reason, failure, told_by_another, left_out, causes, spent_restarts)
-GPULAUNCH_JSON(NodeView, host, state, node_rank, first_rank, workers)
-GPULAUNCH_JSON(JobView, id, phase, attempt, restarts, nodes, last_failure, payload)
+GPULAUNCH_JSON(NodeView, host, state, node_rank, first_rank, workers, why_no_profiler)
+GPULAUNCH_JSON(JobView, id, phase, attempt, restarts, nodes, last_failure, payload, ranks, observations, monitored,
+               stacks)
 
 }  // namespace gpulaunch::message
 
@@ -56,12 +66,13 @@ namespace gpulaunch::wire {
 namespace {
 
 // In the order of the variants' alternatives.
-constexpr auto to_server_names =
-    std::to_array<std::string_view>({"join", "ping", "spare_ready", "offer", "result", "open_round", "verdict",
-                                     "worker_failed", "workers_gone", "signalled", "evidence", "quit"});
+constexpr auto to_server_names = std::to_array<std::string_view>(
+    {"join", "ping", "spare_ready", "offer", "result", "open_round", "verdict", "worker_failed", "workers_gone",
+     "signalled", "evidence", "quit", "seen", "monitored"});
 constexpr auto to_agent_names = std::to_array<std::string_view>(
-    {"refused", "admitted", "pong", "evicted", "waiting", "notice", "spare", "regroup", "assigned", "lead", "task",
-     "offers", "halt", "results", "checked", "start", "collect_evidence", "stop", "end"});
+    {"refused",          "admitted", "pong", "evicted", "waiting",  "notice",   "spare",   "regroup",
+     "assigned",         "lead",     "task", "offers",  "halt",     "results",  "checked", "start",
+     "collect_evidence", "stop",     "end",  "look",    "overview", "monitored"});
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
@@ -131,6 +142,18 @@ Variant read_variant(std::string_view body, const Names& names) {
   return incoming;
 }
 
+std::vector<RankSummary> read_summaries(std::string_view bytes) {
+  std::vector<RankSummary> ranks(bytes.size() / sizeof(RankSummary));
+  if (!ranks.empty()) std::memcpy(ranks.data(), bytes.data(), ranks.size() * sizeof(RankSummary));
+  const auto is_sound = [](const RankSummary& rank) {
+    return rank.step_groups <= rank.groups.size() && rank.doing <= Doing::failed &&
+           rank.source <= WatchSource::nccl_profiler;
+  };
+  if (bytes.size() % sizeof(RankSummary) != 0 || !std::ranges::all_of(ranks, is_sound))
+    throw std::runtime_error("damaged summaries");
+  return ranks;
+}
+
 }  // namespace
 
 std::string greeting() { return std::string(magic) + frame::header(version); }
@@ -144,7 +167,14 @@ std::string encode(const std::vector<message::JobView>& status) { return dump_js
 std::string encode(const message::Terms& terms) { return dump_json(terms); }
 std::string encode(const message::Hello& hello) { return dump_json(hello); }
 std::string encode(const message::Welcome& welcome) { return dump_json(welcome); }
-std::string encode(message::ToServer outgoing) { return encode_variant(std::move(outgoing), to_server_names); }
+std::string encode(message::ToServer outgoing) {
+  auto* ping = std::get_if<message::Ping>(&outgoing);
+  const auto ranks = ping != nullptr ? std::move(ping->progress.ranks) : std::vector<RankSummary>();
+  auto body = encode_variant(std::move(outgoing), to_server_names);
+  if (!ranks.empty())
+    body.append(1, '\0').append(reinterpret_cast<const char*>(ranks.data()), ranks.size() * sizeof(RankSummary));
+  return body;
+}
 std::string encode(message::ToAgent outgoing) { return encode_variant(std::move(outgoing), to_agent_names); }
 
 std::vector<message::JobView> read_status(std::string_view body) {
@@ -155,7 +185,10 @@ message::Hello read_hello(std::string_view body) { return parse_json(body).get<m
 message::Welcome read_welcome(std::string_view body) { return parse_json(body).get<message::Welcome>(); }
 
 message::ToServer read_to_server(std::string_view body) {
-  return read_variant<message::ToServer>(body, to_server_names);
+  auto incoming = read_variant<message::ToServer>(body, to_server_names);
+  if (auto* ping = std::get_if<message::Ping>(&incoming); ping != nullptr && body.find('\0') != std::string_view::npos)
+    ping->progress.ranks = read_summaries(body.substr(body.find('\0') + 1));
+  return incoming;
 }
 
 message::ToAgent read_to_agent(std::string_view body) { return read_variant<message::ToAgent>(body, to_agent_names); }

@@ -1,6 +1,6 @@
 // Each side opens with a greeting, whose form never changes, and after the handshake sends frames,
 // sealed when there is a token. They are a message's JSON, and then each of its
-// payloads after a NUL, so that the server relays those without reading them.
+// payloads after a NUL, so that the server relays those without reading them. A Ping has its ranks' summaries there.
 #pragma once
 
 #include <cstdint>

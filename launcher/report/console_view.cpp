@@ -61,6 +61,10 @@ void show(const event::Found& found, const LaunchState& state) {
   if (state.mode == Mode::run) show_findings(found.findings, state);
 }
 
+void show(const event::Monitored& monitored, const LaunchState& state) {
+  if (state.prints) show_findings(monitored.findings, state, false);
+}
+
 void show(const event::Started& started, const LaunchState& state) {
   if (state.prints && state.attempts == 1 && started.limits_threads)
     log::debug("OMP_NUM_THREADS is 1, since the workers share this machine; set it yourself to change that");
@@ -103,8 +107,9 @@ void show_on_console(const Event& event, const LaunchState& state) {
   std::visit([&](const auto& content) { show(content, state); }, event);
 }
 
-void show_findings(const Findings& findings, const LaunchState& state) {
-  for (const auto& [important, line] : describe_findings(findings, state)) (important ? log::error : log::info)(line);
+void show_findings(const Findings& findings, const LaunchState& state, bool can_stop_launch) {
+  for (const auto& [important, line] : describe_findings(findings, state, can_stop_launch))
+    (important ? log::error : log::info)(line);
 }
 
 }  // namespace gpulaunch

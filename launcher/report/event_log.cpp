@@ -9,6 +9,14 @@
 
 namespace gpulaunch {
 
+Json notice_json(const message::Notice& notice) {
+  Json line{{"event", notice.is_warning ? "warning" : "note"}, {"message", notice.words}};
+  if (notice.id.empty()) return line;
+  line.update({{"id", notice.id}, {"ranks", notice.ranks}, {"host", notice.host}, {"seconds", notice.seconds}});
+  if (!notice.late_on.empty()) line["late_on"] = notice.late_on;
+  return line;
+}
+
 Json event_json(const Event& event) {
   return std::visit(
       Overloaded{
@@ -30,9 +38,8 @@ Json event_json(const Event& event) {
                         {"first_rank", started.first_rank},
                         {"workers", started.workers}};
           },
-          [](const event::Notice& heard) {
-            return Json{{"event", heard.notice.is_warning ? "warning" : "note"}, {"message", heard.notice.words}};
-          },
+          [](const event::Notice& heard) { return notice_json(heard.notice); },
+          [](const event::Monitored& seen) { return Json{{"event", "monitored"}, {"findings", seen.findings}}; },
           [](const event::Stopping& stopping) {
             return Json{{"event", "stopping"}, {"attempt", stopping.order.attempt}, {"message", stopping.order.reason}};
           },
@@ -55,7 +62,7 @@ Json event_json(const Event& event) {
 void EventLog::add(Json event) {
   constexpr std::size_t most_queued = 16U << 20U;
   if (path_.empty() || queued_.size() > most_queued) return;
-  event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  event["time"] = seconds_since_epoch();
   queued_ += dump_json(event) + '\n';
   if (std::exchange(idle_, false)) writing_.start(write_queued());
 }

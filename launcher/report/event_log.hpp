@@ -8,6 +8,7 @@ namespace gpulaunch {
 
 // The line that --events gets; null for an event that has none.
 Json event_json(const Event& event);
+Json notice_json(const message::Notice& notice);
 
 // Appends lines of JSON to a file, off the event loop. With no path, does nothing.
 class EventLog {

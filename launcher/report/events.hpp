@@ -40,6 +40,14 @@ struct Notice {
   message::Notice notice;
   bool is_own = false;  // and not the server's
 };
+// By any node's monitors, while the workers run.
+struct Monitored {
+  Findings findings;
+};
+// Of every rank. Only node rank 0 gets it.
+struct Overview {
+  std::vector<RankView> ranks;
+};
 struct Stopping {
   message::Stop order;
   bool by_own_signal = false;
@@ -54,9 +62,9 @@ struct Ended {
 
 }  // namespace event
 
-using Event =
-    std::variant<event::Described, event::Waiting, event::Formed, event::Spare, event::Checked, event::Found,
-                 event::Started, event::Notice, event::Stopping, event::WorkersGone, event::Regrouping, event::Ended>;
+using Event = std::variant<event::Described, event::Waiting, event::Formed, event::Spare, event::Checked, event::Found,
+                           event::Started, event::Notice, event::Monitored, event::Overview, event::Stopping,
+                           event::WorkersGone, event::Regrouping, event::Ended>;
 
 // For std::visit.
 template <class... Cases>

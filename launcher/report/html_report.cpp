@@ -1,56 +1,12 @@
 #include "launcher/report/html_report.hpp"
 
 #include "launcher/base/ranges.hpp"
+#include "launcher/report/html.hpp"
 #include "launcher/report/pictures.hpp"
 #include "launcher/report/text_report.hpp"
 
 namespace gpulaunch {
 namespace {
-
-constexpr std::string_view page_head = R"(<!DOCTYPE html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>gpulaunch doctor</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1220px; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: .35em .8em .35em 0; border-bottom: 1px solid #d8dee4 }
-td { overflow-wrap: break-word } td:last-child { overflow-wrap: anywhere }
-svg { max-width: 100%; height: auto; font-size: 12px }
-.error, .failed { color: #d1242f; font-weight: bold } .warning { color: #9a6700; font-weight: bold } .ok { color: #1a7f37 }
-</style>
-)";
-
-std::string html_table(const Rows& rows) {
-  if (rows.size() < 2) return "";
-  std::string markup = "<table>\n";
-  for (const auto& row : rows) {
-    markup += "<tr>";
-    for (const auto& cell : row) {
-      const bool is_status = has(Strings{"error", "failed", "warning", "ok"}, cell);
-      markup += text("<{0}{1}>{2}</{0}>", &row == rows.data() ? "th" : "td",
-                     is_status ? text(" class=\"{}\"", cell) : "", escape_html(cell));
-    }
-    markup += "</tr>\n";
-  }
-  return markup + "</table>\n";
-}
-
-std::string titled(const std::string& title, const std::string& markup, const std::string& explanation = "") {
-  if (markup.empty()) return "";
-  return text("<h2>{}</h2>\n{}{}\n", escape_html(title), explanation.empty() ? "" : "<p>" + explanation + "</p>\n",
-              markup);
-}
-
-Rows finding_rows(const Findings& findings) {
-  Rows rows{{"Severity", "Node", "Id", "What, and the cure"}};
-  for (const auto& [finding, nodes] : merge_by_node(findings)) {
-    rows.push_back({finding->ignored ? "ignored" : std::string(name_of(finding->severity)),
-                    nodes.empty() ? "the job" : abbreviate(nodes, 4), finding->id,
-                    finding->fix.empty() ? finding->message : text("{}. Fix: {}", finding->message, finding->fix)});
-  }
-  return rows;
-}
 
 // Any plugin's details may have these fields, so nothing in them is trusted.
 std::string measured_links(const Json& details) {
@@ -88,7 +44,7 @@ Rows sweep_rows(const Json& details) {
 }  // namespace
 
 std::string html_report(const LaunchState& state) {
-  std::string page(page_head);
+  auto page = page_head("gpulaunch doctor");
   page += text("<h1>{}</h1>\n", escape_html(doctor_verdict(state)));
   for (const auto& line : describe_ending(state.ending.value_or(message::End())))
     page += text("<p>{}</p>\n", escape_html(line));

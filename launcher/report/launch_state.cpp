@@ -37,7 +37,11 @@ bool LaunchState::apply(const Event& event) {
                    last_checked = checked.report.findings;
                  },
                  [&](const event::Found& found) { add(found.findings); },
-                 [&](const event::Started&) {
+                 [&](const event::Monitored& monitored) { add(monitored.findings); },
+                 [&](const event::Overview& overview) { ranks = overview.ranks; },
+                 [&](const event::Started& started) {
+                   attempt = started.attempt;
+                   ranks.clear();
                    phase = NodePhase::running;
                    ++attempts;
                  },

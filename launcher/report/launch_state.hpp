@@ -28,6 +28,8 @@ struct LaunchState {
   std::optional<Finding> overruled;  // the suspicion despite which the job started
   Findings last_checked;             // what the last checks found
   int attempts = 0;                  // in which this node had workers
+  int attempt = -1;                  // the last of those
+  std::vector<RankView> ranks;       // at the last overview
   bool was_spare = false;
   std::optional<message::End> ending;  // nothing while the job runs
 

@@ -7,6 +7,9 @@
 #include <boost/beast/http/write.hpp>
 
 #include "launcher/base/json.hpp"
+#include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/long_waits.hpp"
+#include "launcher/net/seal.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -16,6 +19,19 @@ constexpr int most_connections = 256;
 
 // A JSON string is valid UTF-8, and printable text has only the escapes that Prometheus knows.
 std::string label_value(const std::string& value) { return dump_json(printable(replace_all(value, "\t", " "))); }
+
+void add_rank_gauges(const RankView& rank, std::map<std::string, std::string> labels, std::vector<Gauge>& gauges) {
+  labels["rank"] = std::to_string(rank.rank);
+  const auto add = [&](const char* name, const char* help, auto value) {
+    gauges.push_back({name, help, static_cast<double>(value), labels});
+  };
+  add("rank_pid", "The worker's process", rank.pid);
+  add("rank_memory_bytes", "Its resident memory", rank.memory_bytes);
+  add("rank_collectives_total", "Collectives that it has begun in this attempt", rank.collectives);
+  add("rank_idle_seconds", "Since it last began or ended one", rank.idle_seconds);
+  add("rank_waiting", "1 while it waits in one", rank.waits_in.empty() ? 0 : 1);
+  if (rank.step_seconds) add("rank_step_seconds", "Its usual step", *rank.step_seconds);
+}
 
 }  // namespace
 
@@ -40,6 +56,10 @@ Metrics node_metrics(const LaunchState& state, const Membership& membership) {
     add("findings", "Findings of the checks",
         static_cast<double>(std::ranges::count(findings, severity, &Finding::severity)),
         {{"severity", std::string(name_of(severity))}});
+  // Nodes on one machine have one port between them.
+  const bool speaks_for_all = state.is_one_machine && state.phase == NodePhase::running && !state.ranks.empty();
+  for (const auto& rank : speaks_for_all ? state.ranks : collect(membership.ranks(), view_of))
+    add_rank_gauges(rank, {{"node", state.host}}, metrics.of_ranks);
   return metrics;
 }
 
@@ -52,6 +72,7 @@ Metrics server_metrics(const std::vector<message::JobView>& jobs) {
         {"attempt", "The last attempt that started, from 0", static_cast<double>(job.attempt), {{"job_id", job.id}}});
     metrics.gauges.push_back(
         {"restarts_total", "Restarts after a failure", static_cast<double>(job.restarts), {{"job_id", job.id}}});
+    for (const auto& rank : job.ranks) add_rank_gauges(rank, {{"job_id", job.id}}, metrics.of_ranks);
     std::map<std::string, int> states;
     for (const auto& node : job.nodes) ++states[node.state];
     for (const auto& [state, count] : states)
@@ -76,8 +97,11 @@ std::string prometheus_text(std::vector<Gauge> gauges) {
   return page;
 }
 
-MetricsServer::MetricsServer(Loop& loop, Fd socket, std::function<Metrics()> read)
-    : loop_(loop), read_(std::move(read)), listener_(loop, std::move(socket), [this](Tcp::socket client) {
+MetricsServer::MetricsServer(Loop& loop, Fd socket, std::string token, std::function<Metrics()> read)
+    : loop_(loop),
+      token_(token.starts_with(made_token_prefix) ? "" : std::move(token)),
+      read_(std::move(read)),
+      listener_(loop, std::move(socket), [this](Tcp::socket client) {
         if (connections_ < most_connections) start(loop_, answer(std::move(client)));
       }) {}
 
@@ -95,7 +119,10 @@ Async<> MetricsServer::answer(Tcp::socket socket) {
     http::response<http::string_body> response(http::status::not_found, request.version(),
                                                "try /healthz or /metrics\n");
     if (target == "/metrics" || target == "/healthz") {
-      const auto metrics = read_();
+      auto metrics = read_();
+      const auto credentials = split_list(std::string(request[http::field::authorization]), ' ');
+      if (token_.empty() || (!credentials.empty() && stands_for_token(credentials.back(), token_)))
+        append(metrics.gauges, metrics.of_ranks);
       const bool is_ill = target == "/healthz" && !metrics.trouble.empty();
       response.result(is_ill ? http::status::service_unavailable : http::status::ok);
       response.body() =

@@ -19,6 +19,7 @@ struct Gauge {
 struct Metrics {
   std::string trouble;  // empty when healthy
   std::vector<Gauge> gauges;
+  std::vector<Gauge> of_ranks;  // which the user's token guards
 };
 
 Metrics node_metrics(const LaunchState& state, const Membership& membership);
@@ -29,12 +30,13 @@ std::string prometheus_text(std::vector<Gauge> gauges);
 // Serves /healthz and /metrics, one request to a connection.
 class MetricsServer {
  public:
-  MetricsServer(Loop& loop, Fd socket, std::function<Metrics()> read);
+  MetricsServer(Loop& loop, Fd socket, std::string token, std::function<Metrics()> read);
 
  private:
   Async<> answer(Tcp::socket socket);
 
   Loop& loop_;
+  std::string token_;
   std::function<Metrics()> read_;
   int connections_ = 0;
   Listener listener_;

@@ -24,16 +24,6 @@ std::string shortened(const std::string& name, std::size_t most) {
   return escape_html(tail > 0 ? "…" + name.substr(tail) : name);
 }
 
-std::string caption(double x, double y, const char* anchor, const std::string& markup,
-                    const std::string& attributes = "") {
-  return text(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, attributes, markup);
-}
-
-std::string block(double x, double y, double width, double height, const std::string& fill, const std::string& tip) {
-  return text(R"(<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}" fill="{}"><title>{}</title></rect>)", x, y,
-              width, height, fill, escape_html(tip));
-}
-
 struct Device {
   std::string name;
   std::string detail;
@@ -89,6 +79,15 @@ std::string colour_of(double rate, double usual) {
 std::string rate_or_failure(double rate) { return rate == 0 ? "failed" : describe_rate(rate); }
 
 }  // namespace
+
+std::string caption(double x, double y, const char* anchor, const std::string& markup, const std::string& attributes) {
+  return text(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, attributes, markup);
+}
+
+std::string block(double x, double y, double width, double height, const std::string& fill, const std::string& tip) {
+  return text(R"(<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}" fill="{}"><title>{}</title></rect>)", x, y,
+              width, height, fill, escape_html(tip));
+}
 
 std::string escape_html(std::string_view words) {
   auto markup = replace_all(printable(words), "&", "&amp;");

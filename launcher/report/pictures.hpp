@@ -1,4 +1,4 @@
-// The report's two SVG pictures. Each is empty when there is nothing to draw.
+// The doctor's two SVG pictures, and what they are drawn with. Each is empty when there is nothing to draw.
 #pragma once
 
 #include "launcher/model/inventory.hpp"
@@ -7,6 +7,10 @@ namespace gpulaunch {
 
 // Safe between tags and inside a quoted attribute.
 std::string escape_html(std::string_view words);
+
+std::string caption(double x, double y, const char* anchor, const std::string& markup,
+                    const std::string& attributes = "");
+std::string block(double x, double y, double width, double height, const std::string& fill, const std::string& tip);
 
 std::string topology_picture(const Inventory& inventory);
 

@@ -35,11 +35,13 @@ Reporter::Reporter(Loop& loop, Outputs& outputs, const ReportSettings& settings,
       settings_(settings),
       env_(env),
       state_(std::move(state)),
-      events_(loop, settings.events_file) {}
+      events_(loop, settings.events_file),
+      page_(loop, state_.mode == Mode::run ? settings.html_file : "", state_) {}
 
 void Reporter::publish(const Event& event) {
   if (!state_.apply(event)) return;
   show_on_console(event, state_);
+  page_.add(event);
   if (auto line = state_.prints ? event_json(event) : Json(); !line.is_null()) {
     line["node"] = state_.host;
     events_.add(std::move(line));
@@ -61,7 +63,7 @@ void Reporter::print_result() {
 Async<> Reporter::write_files() {
   std::map<std::string, std::string> files;
   if (!settings_.report_file.empty()) files[settings_.report_file] = dump_json(json_report(state_), 2) + '\n';
-  if (!settings_.html_file.empty()) files[settings_.html_file] = html_report(state_);
+  if (!settings_.html_file.empty() && state_.mode != Mode::run) files[settings_.html_file] = html_report(state_);
   if (state_.ending && state_.ending->status != exit_status::success) {
     write_termination_log(env_, join(describe_cause(state_), "\n"));
     if (const auto path = value_of(env_, "TORCHELASTIC_ERROR_FILE"); !path.empty())
@@ -74,7 +76,9 @@ Async<> Reporter::write_files() {
     if (!wrote_all) log::warn(text("gave up waiting to write {}", files.begin()->first));
     lost_a_file_ = wrote_all != true;
   }
-  if (state_.ending) co_await events_.flush(Clock::now() + file_time);
+  if (!state_.ending) co_return;
+  co_await events_.flush(Clock::now() + file_time);
+  co_await page_.flush(Clock::now() + file_time);
 }
 
 }  // namespace gpulaunch

@@ -2,7 +2,7 @@
 
 #include "launcher/process/outputs.hpp"
 #include "launcher/report/event_log.hpp"
-#include "launcher/report/launch_state.hpp"
+#include "launcher/report/page_file.hpp"
 
 namespace gpulaunch {
 
@@ -28,6 +28,7 @@ class Reporter {
   const Environment& env_;
   LaunchState state_;
   EventLog events_;
+  PageFile page_;
   bool lost_a_file_ = false;
 };
 

@@ -56,6 +56,8 @@ std::string headline_of(const Failure& failure) {
       worker, failure.detail);
 }
 
+}  // namespace
+
 std::string summary_of(const Failure& failure) {
   if (failure.kind == FailureKind::lost_node) return text("lost {}: {}", failure.host, failure.detail);
   const auto cause = failure.diagnosis.value_or(Diagnosis()).cause;
@@ -64,8 +66,6 @@ std::string summary_of(const Failure& failure) {
   return text("rank {} on {} {}{}{}", failure.rank, failure.host, failure.detail,
               failure.exception.empty() ? "" : ": " + failure.exception, cause.empty() ? "" : text(" ({})", cause));
 }
-
-}  // namespace
 
 std::vector<SharedFinding> merge_by_node(const Findings& findings) {
   std::vector<SharedFinding> merged;
@@ -106,7 +106,7 @@ Strings describe_variables(const LaunchState& state) {
   });
 }
 
-std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state) {
+std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state, bool can_stop_launch) {
   const FindingPolicy policy{.strict = state.strict};
   const int nodes_in_job = state.place ? state.place->nodes : 1;
   std::vector<ReportLine> lines;
@@ -122,7 +122,7 @@ std::vector<ReportLine> describe_findings(const Findings& findings, const Launch
     const bool is_left_out = std::ranges::any_of(findings, [&names = nodes](const Finding& other) {
       return other.id.ends_with(".host_excluded") && other.severity == Severity::warning && has(names, other.node);
     });
-    if (policy.is_fatal(*finding) && !is_left_out)
+    if (can_stop_launch && policy.is_fatal(*finding) && !is_left_out)
       lines.push_back({true, "  to launch anyway: --ignore " + finding->id});
   }
   return lines;

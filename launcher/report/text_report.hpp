@@ -18,8 +18,11 @@ std::string describe_job(const LaunchState& state, bool with_python);
 Strings describe_checks(const LaunchState& state);
 Strings describe_variables(const LaunchState& state);
 // Findings that differ only in their node are told once.
-std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state);
+std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state,
+                                          bool can_stop_launch = true);
 Strings describe_failure(const Failure& failure);
+// In one line.
+std::string summary_of(const Failure& failure);
 Strings describe_ending(const message::End& ending);
 // The ending, and then the errors and warnings.
 Strings describe_cause(const LaunchState& state);

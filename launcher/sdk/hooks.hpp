@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <any>
+#include "launcher/model/activity.hpp"
 #include "launcher/model/check_report.hpp"
 #include "launcher/model/facts.hpp"
 #include "launcher/model/failure.hpp"
@@ -19,9 +20,9 @@ namespace gpulaunch {
 
 inline constexpr int plugin_protocol = 1;
 
-enum class Hook { describe, prepare, inspect, audit, decide, measure, configure, diagnose, cleanup };
+enum class Hook { describe, prepare, inspect, audit, decide, measure, configure, diagnose, cleanup, monitor };
 GPULAUNCH_JSON_ENUM(Hook, "describe", "prepare", "inspect", "audit", "decide", "measure", "configure", "diagnose",
-                    "cleanup")
+                    "cleanup", "monitor")
 
 struct NodeInfo {
   std::string host;
@@ -129,8 +130,16 @@ struct MeasureReply {
   Findings findings;
   Json result;
   bool halt = false;
+  std::optional<ProfilerTrial> profiler;  // from the built-in plugin that runs the launch's collective
 };
-GPULAUNCH_JSON(MeasureReply, findings, result, halt)
+GPULAUNCH_JSON(MeasureReply, findings, result, halt, profiler)
+
+// One of many, for as long as the workers run.
+struct MonitorReply {
+  Findings findings;
+  std::vector<Reading> readings;  // in place of the last reply's
+};
+GPULAUNCH_JSON(MonitorReply, findings, readings)
 
 struct DecideInput {
   Phase phase = Phase::choose;
@@ -183,5 +192,6 @@ using MeasureRequest = HookRequest<Hook::measure, MeasureReply, MeasureInput>;
 using ConfigureRequest = HookRequest<Hook::configure, ChangesReply>;
 using DiagnoseRequest = HookRequest<Hook::diagnose, FindingsReply, FailureInput>;
 using CleanupRequest = HookRequest<Hook::cleanup, FindingsReply, FailureInput>;
+using MonitorRequest = HookRequest<Hook::monitor, MonitorReply>;
 
 }  // namespace gpulaunch

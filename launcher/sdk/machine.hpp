@@ -1,6 +1,7 @@
 // For plugins: reading a machine, or a snapshot of one.
 #pragma once
 
+#include "launcher/inventory/cpus.hpp"
 #include "launcher/inventory/devices.hpp"
 #include "launcher/inventory/gpus.hpp"
 #include "launcher/inventory/pci.hpp"

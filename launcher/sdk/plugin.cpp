@@ -13,6 +13,7 @@ std::vector<Hook> BuiltinPlugin::hooks() const {
   if (measure != nullptr) all.push_back(Hook::measure);
   if (configure != nullptr) all.push_back(Hook::configure);
   if (diagnose != nullptr || explain_failure != nullptr) all.push_back(Hook::diagnose);
+  if (monitor != nullptr) all.push_back(Hook::monitor);
   return all;
 }
 
@@ -29,6 +30,8 @@ void BuiltinPlugin::serve() const {
   if (hook == Hook::audit && audit != nullptr) return agent.send(audit(AuditRequest::read(request)));
   if (hook == Hook::measure && measure != nullptr) return agent.send(measure(MeasureRequest::read(request), exchange));
   if (hook == Hook::diagnose && diagnose != nullptr) return agent.send(diagnose(DiagnoseRequest::read(request)));
+  if (hook == Hook::monitor && monitor != nullptr)
+    return monitor(MonitorRequest::read(request), [&](const MonitorReply& reply) { agent.send(reply); });
   throw std::runtime_error("no such hook");
 }
 

@@ -48,7 +48,8 @@ Attempt::Attempt(const message::Terms& terms, Members& members, Outbox& outbox, 
       summary_{number},
       unclaimed_(unclaimed),
       started_(now),
-      progress_(number, now) {
+      progress_(number, now),
+      watch_(members, outbox, number, now) {
   if (unclaimed == 0) busy_ = {members.order().begin(), members.order().end()};
 }
 
@@ -67,6 +68,16 @@ void Attempt::give_up_claims(Instant now) {
           .status = exit_status::job_broken,
           .detail = "it did not come back after the server restarted"},
          now);
+}
+
+void Attempt::hear(MemberId from, message::Progress progress, Instant now) {
+  if (progress.attempt == number() && busy_.contains(from))
+    watch_.hear(from, std::exchange(progress.ranks, {}), std::move(progress.why_no_profiler), now);
+  progress_.hear(from, std::move(progress), now);
+}
+
+void Attempt::take(MemberId from, message::Monitored monitored) {
+  if (monitored.attempt == number() && members_.has_rank(from)) watch_.take(from, std::move(monitored.findings));
 }
 
 void Attempt::take(MemberId from, message::Evidence evidence) {
@@ -111,8 +122,10 @@ void Attempt::signalled(MemberId from, message::Signalled report, const std::opt
 }
 
 void Attempt::workers_ended(MemberId member, Instant now) {
-  if (busy_.contains(member) && state_ != State::stopping && terms_.takes_evidence)
+  if (busy_.contains(member) && state_ != State::stopping && terms_.takes_evidence) {
     inquiry_.node_finished(members_.place_of(member), members_.join_of(member), now);
+    watch_.workers_ended(member);
+  }
   workers_gone(member);
 }
 
@@ -127,7 +140,9 @@ void Attempt::stop_as_planned(const std::string& plan, Instant now) {
 }
 
 void Attempt::watch(Instant now) {
+  pass_on(now);
   if (!is_running()) return;
+  watch_.sweep(now);
   watch_for_a_hang(now);
   const int ready = members_.ready_spares();
   const int nodes = static_cast<int>(members_.order().size());
@@ -148,18 +163,20 @@ void Attempt::watch_for_a_hang(Instant now) {
   const bool hears_all =
       unclaimed_ == 0 &&
       (!timing.has_lease() || std::ranges::none_of(busy_, [this](MemberId id) { return members_.is_silent(id); }));
-  const bool hangs = terms_.hang_seconds > 0 && hears_all &&
-                     now >= progress_.last_progress() + from_seconds(terms_.hang_seconds) + 2 * timing.heartbeat;
-  if (hangs) inquiry_.ask(busy_, {number(), hang_evidence_seconds, true, true}, outbox_, now);
+  // What is printed meanwhile does not help a rank that waits in a collective.
+  const auto last_progress =
+      watch_.longest_wait() >= terms_.hang_seconds ? progress_.last_collective() : progress_.last_progress();
+  const bool times_out =
+      terms_.hang_seconds > 0 && now >= last_progress + from_seconds(terms_.hang_seconds) + 2 * timing.heartbeat;
+  if (!hears_all || inquiry_.has_asked() || (!times_out && watch_.why_hopeless().empty())) return;
+  why_it_hangs_ = times_out ? text("no worker made progress for {:g} s", terms_.hang_seconds) : watch_.why_hopeless();
+  inquiry_.ask(busy_, {number(), hang_evidence_seconds, true, true}, outbox_, now);
 }
 
 void Attempt::tick(Instant now) {
   if (busy_.empty()) return;
   if (is_running() && inquiry_.has_asked() && inquiry_.is_over(now)) {
-    record({.kind = FailureKind::hang,
-            .status = exit_status::job_broken,
-            .detail = text("no worker made progress for {:g} s", terms_.hang_seconds)},
-           now);
+    record({.kind = FailureKind::hang, .status = exit_status::job_broken, .detail = why_it_hangs_}, now);
   }
   const auto& cause = summary_.cause;
   if (state_ == State::failing && now >= deadline_ && cause &&

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/server/inquiry.hpp"
+#include "launcher/server/job_watch.hpp"
 #include "launcher/server/progress.hpp"
 
 namespace gpulaunch {
@@ -26,9 +27,13 @@ class Attempt {
   bool claim(MemberId id, const message::Assigned& place);
   void give_up_claims(Instant now);
 
-  void hear(MemberId from, message::Progress progress, Instant now) { progress_.hear(from, std::move(progress), now); }
+  void hear(MemberId from, message::Progress progress, Instant now);
   void take(MemberId from, message::Evidence evidence);
   void take(std::vector<AwaitedKey> keys) { inquiry_.take(std::move(keys)); }
+  void take(MemberId from, message::Seen seen, Instant now) { watch_.take(from, std::move(seen), now); }
+  void take(MemberId from, message::Monitored monitored);
+  void take_stacks(Instant now) { watch_.take_stacks(busy_, now); }
+  void pass_on(Instant now) { watch_.pass_on(now); }
   void worker_failed(MemberId from, Failure failure, Instant now);
   void node_failed(MemberId member, Failure loss, Instant now);
   // A member has had a signal. With `leaving` it goes alone, and gets that ending; without, the whole job stops.
@@ -38,7 +43,7 @@ class Attempt {
   void workers_gone(MemberId member);
   void stop_as_planned(const std::string& plan, Instant now);
 
-  // At each heartbeat: looks for a hang, and for room to grow.
+  // At each heartbeat: looks for slow ranks and a hang, and for room to grow.
   void watch(Instant now);
   void tick(Instant now);
   [[nodiscard]] Instant next_tick(Instant now) const;
@@ -50,6 +55,7 @@ class Attempt {
   [[nodiscard]] bool is_over() const { return busy_.empty() && unclaimed_ == 0; }
   [[nodiscard]] const std::set<MemberId>& busy() const { return busy_; }
   [[nodiscard]] const std::optional<message::Stop>& stop_order() const { return stop_; }
+  [[nodiscard]] const JobWatch& job_watch() const { return watch_; }
   [[nodiscard]] const Summary& summary() const { return summary_; }
   // The same, with the cause behind its failure.
   [[nodiscard]] Summary conclude() const;
@@ -72,6 +78,8 @@ class Attempt {
   int unclaimed_;
   Instant started_;
   ProgressTracker progress_;
+  JobWatch watch_;
+  std::string why_it_hangs_;
   Inquiry inquiry_;
   std::optional<message::Stop> stop_;
 };

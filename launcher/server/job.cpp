@@ -223,6 +223,20 @@ void Job::on(MemberId from, message::Evidence evidence) {
   if (attempt_) attempt_->take(from, std::move(evidence));
 }
 
+void Job::on(MemberId from, message::Seen seen) {
+  if (attempt_) attempt_->take(from, std::move(seen), now_);
+}
+
+void Job::on(MemberId from, message::Monitored monitored) {
+  if (attempt_) attempt_->take(from, std::move(monitored));
+}
+
+Actions Job::take_stacks(Instant now) {
+  advance(now);
+  if (attempt_) attempt_->take_stacks(now_);
+  return take_actions();
+}
+
 void Job::take_awaited_keys(std::vector<AwaitedKey> keys) {
   if (attempt_) attempt_->take(std::move(keys));
 }
@@ -269,7 +283,10 @@ void Job::tick_attempt() {
     if (members_.join_of(last).hosts_server && members_.is_silent(last)) attempt.workers_gone(last);
   }
   while (const auto late = attempt.overdue(now_)) lose(*late, "it did not confirm that its workers had stopped", false);
-  if (attempt.is_over()) conclude(attempt.conclude());
+  if (!attempt.is_over()) return;
+  // A monitor may have seen the cause.
+  attempt.pass_on(now_);
+  conclude(attempt.conclude());
 }
 
 bool Job::may_restart_after(FailureKind kind) const {
@@ -340,7 +357,9 @@ message::JobView Job::view() const {
       node.first_rank = members_.place_of(id).first_rank;
     }
     if (members_.is_silent(id)) node.state = "silent";
+    if (attempt_) node.why_no_profiler = attempt_->job_watch().why_no_profiler(id);
   }
+  if (attempt_) attempt_->job_watch().describe(view);
   std::ranges::stable_sort(view.nodes, {},
                            [](const message::NodeView& node) { return node.node_rank.value_or(INT32_MAX); });
   return view;

@@ -28,7 +28,10 @@ class Job {
   Actions tick(Instant now);
   // The answer to LookAtStore.
   void take_awaited_keys(std::vector<AwaitedKey> keys);
+  // For the next view.
+  Actions take_stacks(Instant now);
 
+  [[nodiscard]] bool is_taking_stacks() const { return attempt_ && attempt_->job_watch().is_taking_stacks(); }
   [[nodiscard]] Instant next_tick() const;
   [[nodiscard]] bool ended() const { return ending_.has_value(); }
   // Ended, or without a node: its name is free for a new job.
@@ -59,6 +62,8 @@ class Job {
   void on(MemberId from, message::Result result);
   void on(MemberId from, const message::Verdict& verdict);
   void on(MemberId from, message::Evidence evidence);
+  void on(MemberId from, message::Seen seen);
+  void on(MemberId from, message::Monitored monitored);
   void on(MemberId from, message::WorkerFailed report);
   void on(MemberId from, message::WorkersGone report);
   void on(MemberId from, message::Signalled report);

@@ -12,6 +12,7 @@ constexpr double store_wait_warning_seconds = 20;
 void ProgressTracker::hear(MemberId member, message::Progress progress, Instant now) {
   if (progress.attempt != attempt_) return;
   last_progress_ = std::max(last_progress_, now - from_seconds(progress.idle_seconds));
+  last_collective_ = std::max(last_collective_, now - from_seconds(progress.still_seconds));
   progress_[member] = std::move(progress);
 }
 

@@ -83,10 +83,26 @@ Async<> Server::serve_agent(std::shared_ptr<Channel> channel, Instant handshake_
   if (hello->member != 0) {
     co_await serve_member(channel, *hello);
   } else {
-    channel->send_frame(wire::encode(view(hello->run_id)));
-    co_await channel->read_exactly(1);
+    co_await serve_status(channel, *hello);
   }
   channel->close();
+}
+
+Async<> Server::serve_status(std::shared_ptr<Channel> channel, message::Hello hello) {
+  std::vector<std::shared_ptr<Hosted>> asked;
+  for (const auto& [id, hosted] : jobs_) {
+    if (hello.with_stacks && (hello.run_id.empty() || id == hello.run_id)) asked.push_back(hosted);
+  }
+  for (const auto& hosted : asked) perform(*hosted, hosted->job.take_stacks(Clock::now()));
+  for (const auto& hosted : asked) {
+    while (hosted->job.is_taking_stacks()) co_await changed_.wait();
+  }
+  auto views = view(hello.run_id);
+  for (auto& job : views) {
+    if (!hello.with_stacks) job.stacks.reset();
+  }
+  channel->send_frame(wire::encode(views));
+  co_await channel->read_exactly(1);
 }
 
 std::shared_ptr<Server::Hosted> Server::job_for(const message::Join& join, Channel& channel) {

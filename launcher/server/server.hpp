@@ -45,6 +45,7 @@ class Server {
   Async<> route(Tcp::socket socket);
   Async<> serve_agent(std::shared_ptr<Channel> channel, Instant handshake_deadline);
   Async<> serve_member(std::shared_ptr<Channel> channel, message::Hello hello);
+  Async<> serve_status(std::shared_ptr<Channel> channel, message::Hello hello);
   std::shared_ptr<Hosted> job_for(const message::Join& join, Channel& channel);
   void perform(Hosted& hosted, Actions actions);
   static void deliver(Hosted& hosted, action::Send send);

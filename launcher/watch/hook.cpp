@@ -8,6 +8,7 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/diagnosis/post_mortem.hpp"
 #include "launcher/process/tree.hpp"
+#include "scripts/collectives_py.hpp"
 #include "scripts/sitecustomize_py.hpp"
 #include "scripts/whereabouts_py.hpp"
 
@@ -23,6 +24,10 @@ constexpr auto loader_time = 100ms;
 std::string read_note(const fs::path& path, std::size_t limit = largest_answer) {
   std::error_code ignored;
   return fs::is_regular_file(path, ignored) ? read_file(path, limit).value_or("") : "";
+}
+
+pid_t python_of(const std::string& stem) {
+  return static_cast<pid_t>(parse_integer(trim(read_note(stem + ".pid"))).value_or(0));
 }
 
 std::string status_field(pid_t pid, std::string_view name) {
@@ -88,9 +93,10 @@ struct Interview {
     owes_stack = ask_for_stacks(pid);
   }
 
+  [[nodiscard]] bool can_be_asked() const { return python != 0 && !path_exists(worker->stem + ".last"); }
+
   [[nodiscard]] bool is_over() const {
-    if (python == 0 || contains("XZTt", std::string(1, state_of(python))) || path_exists(worker->stem + ".last"))
-      return true;
+    if (!can_be_asked() || contains("XZTt", std::string(1, state_of(python)))) return true;
     return (!owes_stack || is_whole_dump(dump())) && (!owes_answer || path_exists(worker->stem + ".answer"));
   }
 };
@@ -110,6 +116,27 @@ std::string find_loader(Interview& interview, const std::vector<ProcessEntry>& p
   return "";
 }
 
+Interview begin_interview(const WatchedWorker& worker, const std::vector<ProcessEntry>& processes) {
+  Interview interview{&worker};
+  const pid_t pid = worker.pid == 0 || worker.stem.empty() ? 0 : python_of(worker.stem);
+  if (find_by(processes, &ProcessEntry::pid, pid) == nullptr) return interview;
+  interview.python = pid;
+  interview.was_running = state_of(pid) == 'R';
+  return interview;
+}
+
+void describe_process(const Interview& interview, const std::string& dump, RankEvidence& rank) {
+  const char state = state_of(interview.python != 0 ? interview.python : interview.worker->pid);
+  rank.is_active = interview.python != 0 ? interview.was_running : state == 'R';
+  if (state == 'T' || state == 't') rank.state = RankState::stopped;
+  if (state == 'D' && dump.empty() && interview.owes_stack) rank.state = RankState::in_kernel;
+  if (rank.state == RankState::stopped) {
+    rank.stack = "  no stack: its process is stopped";
+  } else if (rank.stack.empty()) {
+    rank.stack = interview.python != 0 ? "  no stack: it does not answer" : "  no stack: it has no Python hook";
+  }
+}
+
 RankEvidence conclude(Interview& interview, const std::vector<ProcessEntry>& processes, fs::file_time_type started,
                       Instant deadline) {
   const auto& worker = *interview.worker;
@@ -119,15 +146,7 @@ RankEvidence conclude(Interview& interview, const std::vector<ProcessEntry>& pro
   const auto frames = main_thread_frames(dump);
   if (!rank.lost_contact || rank.place.empty()) describe_frames(frames, rank);
   if (!dump.empty() && !worker.log_directory.empty()) replace_file(worker.log_directory + "/stacks.txt", dump);
-  const char state = state_of(interview.python != 0 ? interview.python : worker.pid);
-  rank.is_active = interview.python != 0 ? interview.was_running : state == 'R';
-  if (state == 'T' || state == 't') rank.state = RankState::stopped;
-  if (state == 'D' && dump.empty() && interview.owes_stack) rank.state = RankState::in_kernel;
-  if (rank.state == RankState::stopped) {
-    rank.stack = "  no stack: its process is stopped";
-  } else if (rank.stack.empty()) {
-    rank.stack = interview.python != 0 ? "  no stack: it does not answer" : "  no stack: it has no Python hook";
-  }
+  describe_process(interview, dump, rank);
   const auto is_loader = [](const Frame& frame) { return frame.file.ends_with("utils/data/dataloader.py"); };
   if (std::ranges::any_of(frames, is_loader)) rank.loader_place = find_loader(interview, processes, deadline);
   return rank;
@@ -140,12 +159,25 @@ void install_hook(const fs::path& directory) {
   fs::create_directories(directory);
   replace_file(directory / "sitecustomize.py", embedded::sitecustomize_py());
   replace_file(directory / "whereabouts.py", embedded::whereabouts_py());
+  replace_file(directory / "collectives.py", embedded::collectives_py());
 }
 
 bool ask_hook(const std::string& stem, Question question) {
   const Fd pipe(::open((stem + ".ask").c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW));
-  ::unlink((stem + ".answer").c_str());
-  return pipe && ::write(pipe.get(), question == Question::collectives ? "c" : "w", 1) == 1;
+  if (question != Question::stacks) ::unlink((stem + ".answer").c_str());
+  return pipe && ::write(pipe.get(), &"wcs"[static_cast<int>(question)], 1) == 1;
+}
+
+HookProgress read_progress(const std::string& stem) {
+  if (stem.empty()) return {};
+  HookProgress progress;
+  try {
+    progress = parse_json(read_note(stem + ".progress", largest_dump)).get<HookProgress>();
+  } catch (const std::exception&) {
+    progress = {};
+  }
+  progress.pid = python_of(stem);
+  return progress;
 }
 
 RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started) {
@@ -160,7 +192,7 @@ RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started) 
   if (worker.stem.empty()) return rank;
   if (worker.has_failed && rank.place.empty())
     describe_frames(crashed_frames(read_note(worker.stem + ".stack", largest_dump)), rank);
-  rank.collectives_started = parse_integer(trim(read_note(worker.stem + ".count"))).value_or(0);
+  rank.collectives_started = static_cast<std::int64_t>(read_progress(worker.stem).count);
   const auto answer =
       Json::parse(read_note(worker.stem + (path_exists(worker.stem + ".last") ? ".last" : ".answer")), nullptr, false);
   try {
@@ -180,14 +212,9 @@ std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& wor
   const auto deadline = Clock::now() + time;
   const auto processes = descendants();
   auto interviews = collect(workers, [&](const WatchedWorker& worker) {
-    Interview interview{&worker};
-    if (worker.pid == 0 || worker.stem.empty()) return interview;
-    const auto pid = static_cast<pid_t>(parse_integer(trim(read_note(worker.stem + ".pid"))).value_or(0));
-    if (find_by(processes, &ProcessEntry::pid, pid) == nullptr) return interview;
-    interview.python = pid;
-    interview.was_running = state_of(pid) == 'R';
-    if (path_exists(worker.stem + ".last")) return interview;
-    interview.ask_stack(pid);
+    auto interview = begin_interview(worker, processes);
+    if (!interview.can_be_asked()) return interview;
+    interview.ask_stack(interview.python);
     interview.owes_answer = with_collectives && ask_hook(worker.stem, Question::collectives);
     return interview;
   });
@@ -196,6 +223,40 @@ std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& wor
   ranks.reserve(interviews.size());
   for (auto& interview : interviews) ranks.push_back(conclude(interview, processes, started, deadline));
   return ranks;
+}
+
+std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& workers, Duration time) {
+  const auto started = Clock::now();
+  const auto processes = descendants();
+  auto interviews = collect(workers, [&](const WatchedWorker& worker) {
+    auto interview = begin_interview(worker, processes);
+    if (!interview.can_be_asked()) return interview;
+    // A live view asks for hours.
+    std::error_code ignored;
+    if (interview.dump().size() > largest_dump / 4) fs::resize_file(worker.stem + ".stack", 0, ignored);
+    interview.dump_start = interview.dump().size();
+    interview.owes_stack = ask_hook(worker.stem, Question::stacks);
+    return interview;
+  });
+  for (auto& interview : interviews) {
+    wait_until(started + time / 2, [&] { return interview.is_over(); });
+    if (interview.can_be_asked() && interview.dump().empty() &&
+        !contains("Tt", std::string(1, state_of(interview.python))))
+      interview.ask_stack(interview.python);
+  }
+  return collect(interviews, [&](const Interview& interview) {
+    wait_until(started + time, [&] { return interview.is_over(); });
+    const auto& worker = *interview.worker;
+    RankEvidence rank{.ranks = {worker.rank}};
+    if (worker.pid == 0) {
+      rank.state = worker.has_failed ? RankState::failed : RankState::finished;
+      return rank;
+    }
+    const auto dump = interview.owes_stack ? interview.dump() : "";
+    describe_frames(main_thread_frames(dump), rank);
+    describe_process(interview, dump, rank);
+    return rank;
+  });
 }
 
 std::string read_crash_stack(const std::string& stem) {

@@ -29,17 +29,47 @@ struct WatchedWorker {
 enum class Question {
   waits,        // what it waits for, without a signal: harmless to a healthy job
   collectives,  // the same, and its flight recorder
+  stacks,       // alone
 };
+
+// An entry of PyTorch's flight recorder. Its times are nanoseconds since the epoch.
+struct HookCall {
+  std::int64_t id = -1;  // for a call that only the stack shows
+  std::string group;
+  std::string backend;
+  std::string name;
+  std::uint64_t number = 0;
+  bool is_point_to_point = false;
+  std::uint64_t elements = 0;
+  std::int64_t started = 0;
+  std::int64_t ended = 0;
+  bool blocks = false;  // the main thread is inside torch.distributed
+};
+GPULAUNCH_JSON(HookCall, id, group, backend, name, number, is_point_to_point, elements, started, ended, blocks)
+
+// What collectives.py has last said.
+struct HookProgress {
+  pid_t pid = 0;  // 0 without a hook
+  std::uint64_t count = 0;
+  std::map<std::string, std::uint32_t> groups;  // their sizes
+  std::optional<HookCall> pending;              // once the count has stood still
+  std::vector<HookCall> calls;                  // Gloo's latest
+};
+GPULAUNCH_JSON(HookProgress, count, groups, pending, calls)
 
 // Empties the directory first.
 void install_hook(const fs::path& directory);
 // False when no thread is there to answer.
 bool ask_hook(const std::string& stem, Question question);
+HookProgress read_progress(const std::string& stem);
 // What the hook has said so far, of a worker that runs or has ended. `started` is when the attempt did.
 RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started);
 // Asks each worker, and waits until all have answered or that time is up.
 std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& workers, bool with_collectives,
                                            fs::file_time_type started, Duration time);
+// Only their stacks, and nothing is kept. A signal can end a system call early, so only a worker whose thread does not
+// answer gets one.
+std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& workers, Duration time);
 // Empty when it did not crash in Python.
 std::string read_crash_stack(const std::string& stem);
 

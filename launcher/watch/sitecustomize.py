@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import faulthandler
 import fcntl
@@ -36,12 +37,14 @@ def leave_note(path: str, content: object) -> None:
 class Witness:
     """Answers from a thread of its own, which starts with the import of torch."""
 
-    def __init__(self, stem: str, counts_collectives: bool) -> None:
-        self.stem, self.counts_collectives = stem, counts_collectives
+    def __init__(self, stem: str, stacks: int) -> None:
+        self.stem, self.stacks = stem, stacks
         self.pid, self.main_thread = os.getpid(), get_ident()
         given = ("RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
         self.given = {name: os.environ[name] for name in given if name in os.environ}
-        self.whereabouts: dict[str, Any] = {}
+        self.files: dict[str, dict[str, Any]] = {}
+        self.counter: Any = None
+        self.progress: object = None
         self.has_started = False
         self.in_torch = allocate_lock()
 
@@ -67,29 +70,44 @@ class Witness:
         except Exception:
             return
 
-    def ask(self, function: str, *arguments: object) -> object:
-        """Compiling that file would double what this one adds to the start."""
-        if not self.whereabouts:
-            with open(os.path.join(os.path.dirname(self.stem), "whereabouts.py"), "rb") as source:
-                exec(source.read(), self.whereabouts)
-        return self.whereabouts[function](*arguments)
+    def ask(self, file: str, function: str, *arguments: object) -> object:
+        """Compiling those files would double what this one adds to the start."""
+        if file not in self.files:
+            with open(os.path.join(os.path.dirname(self.stem), file + ".py"), "rb") as source:
+                exec(source.read(), self.files.setdefault(file, {}))
+        return self.files[file][function](*arguments)
+
+    def count(self) -> None:
+        world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+        if not (groups := dict(getattr(world, "pg_map", {}))) and self.counter is None:
+            return
+        self.counter = self.counter or self.ask("collectives", "Counter", self.main_thread)
+        if (progress := self.counter.look(groups)) != self.progress:
+            leave_note(self.stem + ".progress", self.to_json(progress))
+            self.progress = progress
+
+    def answer(self, question: bytes) -> None:
+        if b"s" in question:
+            faulthandler.dump_traceback(self.stacks)
+        if question.strip(b"s"):
+            frame = sys._current_frames().get(self.main_thread)
+            answer = self.ask("whereabouts", "describe", self.given, self.main_thread, frame, b"c" in question)
+            leave_note(self.stem + ".answer", self.to_json(answer))
 
     def serve(self, pipe: int) -> None:
-        told: object = 0
         try:
             identity = os.fstat(pipe)
             while True:
-                is_asked = self.questions.poll(500 if self.counts_collectives else None)
+                is_asked = self.questions.poll(500)
                 if not os.path.samestat(os.fstat(pipe), identity):
                     return
                 with self.in_torch:
-                    if self.counts_collectives and (count := self.ask("collectives_started")) != told:
-                        leave_note(self.stem + ".count", told := count)
                     if is_asked:
-                        frame, with_collectives = sys._current_frames().get(self.main_thread), b"c" in os.read(pipe, 64)
-                        answer = self.ask("describe", self.given, self.main_thread, frame, with_collectives)
-                        leave_note(self.stem + ".answer", self.to_json(answer))
-                        del frame  # or its tensors would live until the next question
+                        self.answer(os.read(pipe, 64))
+                    try:
+                        self.count()
+                    except Exception:  # a full disk may have room again later
+                        continue
         except Exception:
             return
 
@@ -98,7 +116,8 @@ class Witness:
         if os.getpid() != self.pid or not self.in_torch.acquire(timeout=2):
             return
         try:
-            leave_note(self.stem + ".last", self.to_json(self.ask("describe_exit", self.given, self.main_thread)))
+            last = self.ask("whereabouts", "describe_exit", self.given, self.main_thread)
+            leave_note(self.stem + ".last", self.to_json(last))
         except Exception:
             return
 
@@ -106,17 +125,22 @@ class Witness:
 def watch() -> None:
     order = os.environ.pop("GPULAUNCH_WATCH_ORDER", "")
     try:
-        signal, counts_collectives, stem = order.split(":", 2)
+        signal, recorder_size, stem = order.split(":", 2)
+        if recorder_size:
+            # Past os.environ, so that a default of the script's own still takes effect.
+            os.putenv("TORCH_FR_BUFFER_SIZE", recorder_size)
         stacks = open_aside(stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         if "PYTHONFAULTHANDLER" not in os.environ and not faulthandler.is_enabled():
             faulthandler.enable(stacks)
+        # Python puts this back as it exits, when the default would let a late question kill it.
+        _signal.signal(int(signal), _signal.SIG_IGN)
         # The handler needs no GIL, so it answers from inside any call.
         faulthandler.register(int(signal), stacks)
         # An earlier Python of a wrapper script's has left this.
         if os.path.exists(stem + ".last"):
             os.remove(stem + ".last")
         leave_note(stem + ".pid", os.getpid())
-        witness = Witness(stem, counts_collectives == "1")
+        witness = Witness(stem, stacks)
         if "torch" in sys.modules:
             witness.start()
         else:

@@ -21,16 +21,6 @@ def process_groups() -> object:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
-def collectives_started() -> int:
-    count = 0
-    for group in list(getattr(process_groups(), "pg_map", ())):
-        try:
-            count += group._get_sequence_number_for_group()
-        except Exception:
-            continue
-    return count
-
-
 def describe_input(entry: dict[str, Any]) -> str:
     elements = 0
     for shape in entry["input_sizes"]:

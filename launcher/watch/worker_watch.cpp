@@ -20,9 +20,10 @@ constexpr int looks_before_stopped = 5;
 constexpr int looks_between_scans = 5;
 constexpr int looks_with_scans = 600;
 constexpr auto answer_time = 3s;
+constexpr auto stacks_time = 2s;
 constexpr auto recent_output = 5s;
 // A tenth of one processor, over a scan.
-constexpr std::int64_t idle_ticks = 50;
+constexpr double idle_cpu_seconds = 0.5;
 constexpr int most_questions = 50;
 constexpr std::size_t most_kinds_of_rank = 32;
 constexpr std::size_t most_status_bytes = 6000;
@@ -62,47 +63,92 @@ std::set<pid_t> workers_connected_to(int port) {
   return connected;
 }
 
-std::int64_t processor_ticks(pid_t pid) {
-  constexpr std::size_t user_time = 11;
-  const auto stat = read_attribute(text("/proc/{}/stat", pid));
-  const auto fields = split_list(stat.substr(stat.rfind(')') + 1), ' ');
-  if (fields.size() <= user_time + 1) return 0;
-  return parse_integer(fields[user_time]).value_or(0) + parse_integer(fields[user_time + 1]).value_or(0);
+// For torch's flight recorder. Empty leaves it as it is.
+std::string recorder_size(const WatchPlan& plan, const Environment& env) {
+  if (env.contains("TORCH_FR_BUFFER_SIZE") || env.contains("TORCH_NCCL_TRACE_BUFFER_SIZE")) return "";
+  // Gloo's times are read from the recorder each second, and a reading takes as long as the recorder is large.
+  if (!plan.has_gpus && plan.world_size > 1) return "128";
+  // Before 2.6 or so, torch keeps none by itself.
+  return plan.measures_progress ? "2000" : "";
+}
+
+std::string describe_withdrawal(profiler::Withdrawal why) {
+  switch (why) {
+    case profiler::Withdrawal::other_nccl:
+      return "the script loaded another NCCL than the launch had tried; --watch full records anyway";
+    case profiler::Withdrawal::communicators:
+      return "/dev/shm has no room to time so many communicators";
+    case profiler::Withdrawal::cuda_graph:
+      return "it would add host callbacks to a CUDA graph within one node; --watch full records anyway";
+    case profiler::Withdrawal::none:
+      break;
+  }
+  return "";
 }
 
 }  // namespace
 
-Async<> WorkerWatch::install() {
-  if (plan_.hook_directory.empty()) co_return;
-  const std::function<fs::path()> write = [directory = plan_.hook_directory] {
-    install_hook(directory);
-    return directory;
+Async<> WorkerWatch::install(std::vector<int> ranks) {
+  if (plan_.level == WatchLevel::off) co_return;
+  const std::function<std::optional<Rings>()> write = [plan = plan_, ranks] {
+    install_hook(plan.directory);
+    Rings rings;
+    for (const int rank : plan.profiler.library.empty() ? std::vector<int>() : ranks) {
+      rings[rank] = std::make_shared<SharedRing>(plan.directory / text("{}.ring", rank), plan.profiler,
+                                                 plan.level == WatchLevel::full);
+    }
+    return std::optional(rings);
   };
-  plan_.hook_directory = co_await try_blocking(loop_, write, answer_time);
-  if (plan_.hook_directory.empty() && plan_.measures_progress)
+  std::optional<Rings> rings;
+  if (!plan_.directory.empty() && (plan_.takes_hook || !plan_.profiler.library.empty()))
+    rings = co_await try_blocking(loop_, write, answer_time);
+  rings_ = rings.value_or(Rings());
+  if (!rings && plan_.takes_hook && plan_.measures_progress)
     log::warn(
         "no temporary directory is writable, so only output counts as progress, and a hang's report has no stacks");
+  plan_.takes_hook = plan_.takes_hook && rings;
+  for (const int rank : ranks) trackers_->by_rank.emplace(rank, rings_.contains(rank) ? rings_[rank] : nullptr);
 }
 
 std::string WorkerWatch::stem_of(int rank) const {
-  return plan_.hook_directory.empty() ? "" : (plan_.hook_directory / std::to_string(rank)).string();
+  return plan_.takes_hook ? (plan_.directory / std::to_string(rank)).string() : "";
 }
 
 void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
-  const auto directory = plan_.hook_directory.string();
-  // PYTHONPATH cannot hold a colon.
-  if (directory.empty() || contains(directory, ":")) return;
   auto& env = command.env;
-  env["GPULAUNCH_WATCH_ORDER"] = text("{}:{:d}:{}", stack_signal(), plan_.measures_progress, stem_of(rank));
+  if (rings_.contains(rank)) env.insert(rings_[rank]->variables().begin(), rings_[rank]->variables().end());
+  const auto directory = plan_.directory.string();
+  // PYTHONPATH cannot hold a colon.
+  if (!plan_.takes_hook || contains(directory, ":")) return;
+  const auto entries = recorder_size(plan_, env);
+  env["GPULAUNCH_WATCH_ORDER"] = text("{}:{}:{}", stack_signal(), entries, stem_of(rank));
+  if (plan_.measures_progress && !entries.empty()) env["TORCH_FR_BUFFER_SIZE"] = entries;
   if (!is_preloaded)
     env["PYTHONPATH"] = value_of(env, "PYTHONPATH").empty() ? directory : text("{}:{}", directory, env["PYTHONPATH"]);
-  if (!plan_.measures_progress) return;
-  if (!env.contains("TORCH_FR_BUFFER_SIZE") && !env.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
-    env["TORCH_FR_BUFFER_SIZE"] = "2000";
-  if (env.contains("NCCL_RAS_ADDR")) return;
+  if (!plan_.measures_progress || env.contains("NCCL_RAS_ADDR")) return;
   // NCCL's usual port may be another job's.
   if (nccl_status_port_ == 0) nccl_status_port_ = local_port(bind_socket("127.0.0.1", 0));
   env["NCCL_RAS_ADDR"] = host_and_port("127.0.0.1", nccl_status_port_);
+}
+
+std::string WorkerWatch::why_no_profiler() const {
+  for (const auto& [rank, ring] : rings_) {
+    if (auto why = describe_withdrawal(ring->withdrawal()); !why.empty()) return why;
+  }
+  if (!plan_.has_gpus || plan_.world_size == 1 || plan_.level == WatchLevel::off || !rings_.empty()) return "";
+  return plan_.profiler.library.empty() ? plan_.profiler.obstacle : "its shared memory could not be made";
+}
+
+Async<> WorkerWatch::sum_up(std::vector<WatchedWorker> workers) {
+  summaries_.clear();
+  if (plan_.level == WatchLevel::off || trackers_->are_busy) co_return;
+  const std::function<std::vector<RankSummary>()> look = [workers, trackers = trackers_] {
+    if (trackers->are_busy.exchange(true)) return std::vector<RankSummary>();
+    const OnExit release([&] { trackers->are_busy = false; });
+    return collect(workers,
+                   [&](const WatchedWorker& worker) { return trackers->by_rank.at(worker.rank).look(worker); });
+  };
+  summaries_ = co_await try_blocking(loop_, look, answer_time);
 }
 
 // A worker is asked once each time that it falls idle, and its answer is read at the next scan.
@@ -112,8 +158,8 @@ Async<> WorkerWatch::look_for_futile_waits(std::vector<WatchedWorker> workers) {
   for (const auto& worker : workers) {
     if (worker.pid == 0 || worker.stem.empty()) continue;
     auto& seen = activity_[worker.rank];
-    const auto ticks = processor_ticks(worker.pid);
-    seen.idle_scans = ticks - std::exchange(seen.processor_ticks, ticks) < idle_ticks ? seen.idle_scans + 1 : 0;
+    const double ran = read_usage(worker.pid).running_seconds;
+    seen.idle_scans = ran - std::exchange(seen.running_seconds, ran) < idle_cpu_seconds ? seen.idle_scans + 1 : 0;
     if (seen.idle_scans == 1 && !seen.has_timed_out && ++seen.questions <= most_questions)
       to_ask.push_back(worker.stem);
     if (seen.idle_scans == 2) to_read.push_back(worker);
@@ -133,16 +179,19 @@ Async<> WorkerWatch::look_for_futile_waits(std::vector<WatchedWorker> workers) {
 }
 
 // After a timeout, NCCL's watchdog breaks the wait off and aborts the worker. So it is questioned beforehand.
-Async<> WorkerWatch::note_output(std::vector<WatchedWorker> workers) {
+// True when any has printed.
+Async<bool> WorkerWatch::note_output(std::vector<WatchedWorker> workers) {
+  bool has_printed = false;
   std::vector<WatchedWorker> timed_out;
   for (const auto& worker : workers) {
     auto& seen = activity_[worker.rank];
     if (std::exchange(seen.bytes_printed, worker.bytes_printed) == worker.bytes_printed) continue;
     seen.printed_at = Clock::now();
+    has_printed = true;
     if (worker.pid != 0 && is_nccl_timeout(worker.errors) && !std::exchange(seen.has_timed_out, true))
       timed_out.push_back(worker);
   }
-  if (timed_out.empty()) co_return;
+  if (timed_out.empty()) co_return has_printed;
   const std::function<std::vector<RankEvidence>()> question = [timed_out, started = started_] {
     return question_workers(timed_out, true, started, answer_time);
   };
@@ -150,6 +199,7 @@ Async<> WorkerWatch::note_output(std::vector<WatchedWorker> workers) {
   for (auto& rank : ranks) {
     if (!rank.hook.collectives.empty()) activity_[rank.ranks.front()].at_timeout = std::move(rank);
   }
+  co_return has_printed;
 }
 
 RankEvidence WorkerWatch::as_at_its_timeout(RankEvidence now) {
@@ -179,26 +229,23 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
     co_await look_for_store_connections(workers);
   }
   if (looks_ % looks_between_scans == 0) co_await look_for_futile_waits(workers);
-  co_await note_output(workers);
-  const std::function<Strings()> read_counts = [stems = collect(workers, &WatchedWorker::stem)] {
-    return collect(stems, [](const std::string& stem) { return read_attribute(stem + ".count"); });
-  };
-  Strings counts;
-  if (plan_.measures_progress && !plan_.hook_directory.empty())
-    counts = co_await try_blocking(loop_, read_counts, answer_time);
-  counts.resize(workers.size());
+  const bool has_printed = co_await note_output(workers);
+  co_await sum_up(workers);
+  const bool has_moved = find_by(summaries_, &RankSummary::still_seconds, 0U) != nullptr;
 
   message::Progress progress{plan_.attempt, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),
                              absent_};
   // A worker that waits for a slow reader does not hang.
-  idle_looks_ = console_is_blocked ? 0 : idle_looks_ + 1;
-  for (std::size_t place = 0; place < workers.size(); ++place) {
-    auto& seen = activity_[workers[place].rank];
-    const auto activity = workers[place].bytes_printed + parse_integer(counts[place]).value_or(0);
-    if (std::exchange(seen.activity, activity) != activity) idle_looks_ = 0;
-    seen.stopped_looks = is_stopped(workers[place].pid) ? seen.stopped_looks + 1 : 0;
-    if (seen.stopped_looks >= looks_before_stopped) progress.stopped.push_back(workers[place].rank);
+  still_looks_ = console_is_blocked || has_moved ? 0 : still_looks_ + 1;
+  idle_looks_ = has_printed ? 0 : std::min(idle_looks_ + 1, still_looks_);
+  for (const auto& worker : workers) {
+    auto& seen = activity_[worker.rank];
+    seen.stopped_looks = is_stopped(worker.pid) ? seen.stopped_looks + 1 : 0;
+    if (seen.stopped_looks >= looks_before_stopped) progress.stopped.push_back(worker.rank);
   }
+  progress.still_seconds = still_looks_;
+  progress.why_no_profiler = why_no_profiler();
+  progress.ranks = summaries_;
   progress.idle_seconds = idle_looks_;
   progress.futile_wait = futile_wait_;
   co_return progress;
@@ -248,6 +295,17 @@ Async<message::Evidence> WorkerWatch::take_evidence(std::vector<WatchedWorker> w
     evidence.nccl_status = text("  unknown: {}", error.what());
   }
   co_return evidence;
+}
+
+Async<std::vector<RankEvidence>> WorkerWatch::take_stacks(std::vector<WatchedWorker> workers) {
+  const std::function<std::vector<RankEvidence>()> look = [workers] { return look_at_workers(workers, stacks_time); };
+  auto ranks = co_await try_blocking(loop_, look, answer_time);
+  std::vector<RankEvidence> alike;
+  for (auto& rank : ranks) {
+    rank.host = plan_.host;
+    add_evidence(alike, std::move(rank), most_kinds_of_rank);
+  }
+  co_return alike;
 }
 
 Async<message::Evidence> WorkerWatch::take_last_evidence(WatchedWorker worker) {

@@ -45,7 +45,7 @@ Async<> Workers::supervise() {
     log::warn("the log directory does not answer, so all output goes to the console");
     logs.emplace(plan_.names.size());
   }
-  co_await watch_.install();
+  co_await watch_.install(collect(plan_.names, &WorkerName::rank));
   forks_ = co_await preloader_.can_fork(plan_.commands, stopping_);
   for (std::size_t i = 0; i < plan_.names.size() && !stopping_; ++i)
     co_await start_worker(plan_.commands[i], plan_.names[i], std::move((*logs)[i]));
@@ -111,14 +111,18 @@ Async<> Workers::keep_watch() {
 }
 
 void Workers::take_evidence(const message::CollectEvidence& request) {
-  was_questioned_ = true;
   // Where all have ended, WorkersGone is the answer.
   if (workers_.empty() || any_running() || !processes().empty()) watching_.start(send_evidence(request));
 }
 
 Async<> Workers::send_evidence(message::CollectEvidence request) {
   auto evidence = co_await watch_.take_evidence(watched(), request);
-  tell_.evidence(std::move(evidence));
+  tell_.answer(std::move(evidence));
+}
+
+Async<> Workers::send_stacks(message::Look look) {
+  auto ranks = co_await watch_.take_stacks(watched());
+  tell_.answer(message::Seen{look.attempt, look.look, std::move(ranks)});
 }
 
 Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs) {
@@ -188,8 +192,7 @@ Async<HeldFacts> Workers::look_for_facts(const Worker& worker, ExitEvidence evid
 Async<> Workers::report(const Worker& worker, ExitStatus status) {
   ExitEvidence evidence;
   evidence.status = status;
-  // Python drops its handlers as it exits, and can then die of our question.
-  const bool was_stopped = worker.errors_when_stopped || (was_questioned_ && status.signal == stack_signal());
+  const bool was_stopped = worker.errors_when_stopped.has_value();
   if (!was_stopped) {
     const auto deadline = Clock::now() + evidence_time;
     const auto read = [path = worker.error_file, stem = watch_.stem_of(worker.name.rank)] {
@@ -201,13 +204,13 @@ Async<> Workers::report(const Worker& worker, ExitStatus status) {
     evidence.printed = worker.output->get();
     if (recorded) std::tie(evidence.error_json, evidence.crash_stack) = *recorded;
   }
-  evidence.errors = was_stopped && worker.errors_when_stopped ? *worker.errors_when_stopped : worker.errors->get();
+  evidence.errors = was_stopped ? worker.errors_when_stopped.value_or("") : worker.errors->get();
   const auto candidates = candidates_for(was_stopped ? ExitEvidence{{}, evidence.errors} : evidence, plan_.site_errors);
   evidence.facts = co_await look_for_facts(worker, evidence, candidates);
   auto failure = was_stopped ? explain_stopped(evidence, candidates) : explain_exit(evidence, candidates);
   if (!worker.errors_when_stopped) {
     auto last = co_await watch_.take_last_evidence(watched(worker));
-    tell_.evidence(std::move(last));
+    tell_.answer(std::move(last));
   }
   if (!failure) co_return;
   // A worker without peers lost some connection of its own, unless it took itself to have some.

@@ -32,7 +32,7 @@ struct AttemptPlan {
 struct WorkerReports {
   std::function<void(Failure)> failure;
   std::function<void(message::Progress)> progress;
-  std::function<void(message::Evidence)> evidence;
+  std::function<void(message::ToServer)> answer;
 };
 
 // One attempt's workers on this node, with everything that they start.
@@ -50,6 +50,7 @@ class Workers {
   void forward(int signal);
   void signal_everything(int signal);
   void take_evidence(const message::CollectEvidence& request);
+  void take_stacks(const message::Look& look) { watching_.start(send_stacks(look)); }
 
  private:
   struct Worker {
@@ -76,6 +77,7 @@ class Workers {
   [[nodiscard]] WatchedWorker watched(const Worker& worker) const;
   [[nodiscard]] std::vector<WatchedWorker> watched() const;
   Async<> keep_watch();
+  Async<> send_stacks(message::Look look);
   Async<> send_evidence(message::CollectEvidence request);
 
   Loop& loop_;
@@ -94,7 +96,6 @@ class Workers {
   Instant give_up_ = never;
   std::int64_t oom_kills_before_;
   std::set<int> passed_signals_;
-  bool was_questioned_ = false;
   bool stopping_ = false;
   bool forks_ = false;
 };

@@ -322,10 +322,7 @@ DecideReply go_on_over_tcp(const DecideRequest& request, Rounds rounds, DecideRe
   return reply;
 }
 
-}  // namespace
-
-DecideReply investigate(const DecideRequest& request) {
-  const Rounds rounds = request.rounds;
+DecideReply follow(const DecideRequest& request, Rounds rounds) {
   const auto first_over_tcp = std::ranges::find_if_not(rounds, is_on_gpus);
   const Rounds on_gpus(rounds.begin(), first_over_tcp);
   const Rounds over_tcp(first_over_tcp, rounds.end());
@@ -358,6 +355,41 @@ DecideReply investigate(const DecideRequest& request) {
     return ask_for(std::move(*local), "every GPU by itself");
   }
   return go_on_over_tcp(request, over_tcp, std::move(so_far));
+}
+
+// A crash or an error in NCCL, with our profiler loaded. A second hang would take too long to wait for.
+std::optional<Finding> failure_under_profiler(const DecideRequest& request) {
+  if (request.rounds.empty()) return std::nullopt;
+  const auto& group = request.rounds.front().groups.front();
+  const auto was_profiled = [](const NodeResult& node) {
+    return node.result.is_object() && node.result.value("failed_with_profiler", false);
+  };
+  if (std::ranges::none_of(group.results, was_profiled)) return std::nullopt;
+  auto trial = read_collective(request, group, request.timeout);
+  append(trial.findings, trial.suspicions);
+  const auto* failure = find_by(trial.findings, &Finding::id, "health.collective_failed");
+  const bool has_other_error = std::ranges::any_of(trial.findings, [](const Finding& finding) {
+    return finding.severity == Severity::error && finding.id != "health.collective_failed";
+  });
+  return failure != nullptr && !has_other_error ? std::optional(*failure) : std::nullopt;
+}
+
+}  // namespace
+
+DecideReply investigate(const DecideRequest& request) {
+  const Rounds rounds = request.rounds;
+  const auto failure = failure_under_profiler(request);
+  if (!failure) return follow(request, rounds);
+  // A node where it failed leaves the profiler out from then on.
+  if (rounds.size() == 1)
+    return ask_for(collective_round(request, whole_job(request), Scope::whole_job), "the same without our profiler");
+  auto reply = follow(request, rounds.subspan(1));
+  if (!reply.round && read_collective(request, rounds[1].groups.front(), 0).outcome() == PairOutcome::works) {
+    reply.findings.push_back(
+        {"health.profiler_left_out", Severity::note,
+         "the NCCL check passes without our profiler, and so the job runs without it. With it, " + failure->message});
+  }
+  return reply;
 }
 
 }  // namespace gpulaunch::health

@@ -5,8 +5,6 @@
 namespace gpulaunch::health {
 namespace {
 
-constexpr const char* reset_cure = "drain the node and reset that GPU (nvidia-smi -r), or reboot";
-
 // Idling, a power cap and clocks that were set on purpose are not among them.
 constexpr auto slowdowns = std::to_array<std::pair<std::uint64_t, const char*>>(
     {{0x8, "a hardware slowdown"}, {0x20, "heat"}, {0x40, "heat, in hardware"}, {0x80, "the power brake"}});
@@ -85,9 +83,7 @@ void judge_gpu(const GpuReadings& gpu, int usual_nvlinks, const Json& settings, 
 
 }  // namespace
 
-std::string gpu_label(const Gpu& gpu) {
-  return text("GPU {} ({})", gpu.nvml_index ? std::to_string(*gpu.nvml_index) : gpu.selector, gpu.uuid);
-}
+std::string gpu_label(const Gpu& gpu) { return text("{} ({})", gpu.label(), gpu.uuid); }
 
 Findings judge_readings(const std::vector<GpuReadings>& gpus, const Json& settings, bool needs_cuda) {
   Findings findings;
@@ -131,10 +127,16 @@ Findings judge_xids(const std::vector<Xid>& xids, const std::vector<Gpu>& gpus, 
   return findings;
 }
 
+Strings slowdowns_in(const GpuSample& sample) {
+  Strings reasons;
+  for (const auto& [bit, reason] : slowdowns) {
+    if ((sample.clock_reasons & bit) != 0) reasons.emplace_back(reason);
+  }
+  return reasons;
+}
+
 bool looks_suspect(const GpuSample& sample) {
-  return sample.pcie_width < sample.most_pcie_width ||
-         std::ranges::any_of(
-             slowdowns, [&](const auto& slowdown) { return (sample.clock_reasons & slowdown.first) != 0; });
+  return sample.pcie_width < sample.most_pcie_width || !slowdowns_in(sample).empty();
 }
 
 std::optional<Finding> judge_clocks(const Gpu& gpu, std::vector<GpuSample> samples) {

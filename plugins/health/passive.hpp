@@ -18,6 +18,9 @@ struct GpuSample {
   std::uint64_t clock_reasons = 0;
   unsigned pcie_width = 0;
   unsigned most_pcie_width = 0;
+  unsigned clock_megahertz = 0;
+  unsigned most_clock_megahertz = 0;
+  unsigned celsius = 0;
 };
 
 // "Not supported" and every other error leave a field at its healthy value.
@@ -34,6 +37,8 @@ struct GpuReadings {
   std::uint64_t uncorrected_errors = 0;  // since the driver started
   GpuSample sample;
   std::optional<int> active_nvlinks;
+  std::uint64_t nvlink_recoveries = 0;  // these two since the driver started
+  std::uint64_t pcie_replays = 0;
   bool reaches_nvswitch = false;
   std::string fabric_problem;
   unsigned fabric_health = 0;  // NVML's mask
@@ -49,10 +54,15 @@ struct Xid {
   bool of_switch = false;  // an SXid
 };
 
-// For probes alone. `all_visible`: a GPU too lost to be listed would have been the job's.
-std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible);
+// For probes alone. `all_visible`: a GPU too lost to be listed would have been the job's. `counts_errors`: of
+// its links, which takes a query for each.
+std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible, bool counts_errors = false);
 // For probes alone. Samples each GPU, for as long as `again` says so.
 std::vector<std::vector<GpuSample>> sample_gpus(const std::vector<Gpu>& gpus, const std::function<bool()>& again);
+// For probes alone. Calls `take` with each Xid of these GPUs as it comes, and with none at every pause. Never returns,
+// unless NVML does not start.
+using OnXid = std::function<void(const Gpu* gpu, int code)>;
+void follow_gpus(const std::vector<Gpu>& gpus, Duration pause, const OnXid& take);
 // For probes alone. Empty when the log cannot be read.
 std::vector<Xid> read_xids();
 
@@ -62,10 +72,13 @@ Findings judge_xids(const std::vector<Xid>& xids, const std::vector<Gpu>& gpus, 
                     double seconds_since_boot);
 // One sample proves nothing: an idle link narrows, and a change of clock shows as a slowdown.
 bool looks_suspect(const GpuSample& sample);
+// "heat", "the power brake"
+Strings slowdowns_in(const GpuSample& sample);
 std::optional<Finding> judge_clocks(const Gpu& gpu, std::vector<GpuSample> samples);
 // Only for samples of a time in which the GPU had work.
 std::optional<Finding> judge_pcie_width(const Gpu& gpu, const std::vector<GpuSample>& samples);
 
+inline constexpr const char* reset_cure = "drain the node and reset that GPU (nvidia-smi -r), or reboot";
 std::string gpu_label(const Gpu& gpu);
 
 }  // namespace gpulaunch::health

@@ -5,6 +5,7 @@
 #include "plugins/health/counters.hpp"
 #include "plugins/health/investigation.hpp"
 #include "plugins/health/load_watch.hpp"
+#include "plugins/health/monitor.hpp"
 #include "plugins/health/passive.hpp"
 #include "plugins/health/trials.hpp"
 #include "plugins/libs/collective.hpp"
@@ -144,6 +145,12 @@ MeasureReply measure(const MeasureRequest& request, const Exchange& exchange) {
   return reply;
 }
 
+void monitor(const MonitorRequest& request, const Publish& publish) {
+  monitor_gpus(job_of(request).inventory.gpus, request.settings, publish);
+}
+
+bool needs_monitor(const MonitorRequest& request) { return !request.inventory.gpus.empty(); }
+
 }  // namespace
 
 BuiltinPlugin plugin() {
@@ -151,8 +158,10 @@ BuiltinPlugin plugin() {
           .inspect = inspect,
           .measure = measure,
           .diagnose = diagnose,
+          .monitor = monitor,
           .decide = decide,
-          .inspect_is_pure = inspect_is_pure};
+          .inspect_is_pure = inspect_is_pure,
+          .needs_monitor = needs_monitor};
 }
 
 }  // namespace gpulaunch::health

@@ -1,6 +1,8 @@
 #include <fcntl.h>
 #include <nvml.h>
 
+#include <thread>
+
 #include "launcher/sdk/probe.hpp"
 #include "launcher/sdk/values.hpp"
 #include "plugins/health/passive.hpp"
@@ -12,7 +14,8 @@ namespace {
 
 class GpuReader {
  public:
-  GpuReader(const SharedLibrary& nvml, GpuReadings& readings) : nvml_(nvml), readings_(readings) {}
+  GpuReader(const SharedLibrary& nvml, GpuReadings& readings, bool counts_errors = false)
+      : nvml_(nvml), readings_(readings), counts_errors_(counts_errors) {}
 
   void read(const Gpu& gpu) {
     if (!GPULAUNCH_ASK(nvmlDeviceGetHandleByUUID, gpu.uuid.c_str(), &device_)) return;
@@ -24,9 +27,8 @@ class GpuReader {
       read_links();
       read_fabric();
     }
-    nvmlFieldValue_t action{.fieldId = NVML_FI_DEV_GET_GPU_RECOVERY_ACTION};
-    if (GPULAUNCH_ASK(nvmlDeviceGetFieldValues, device_, 1, &action) && action.nvmlReturn == NVML_SUCCESS)
-      readings_.recovery_action = action.value.uiVal;
+    readings_.recovery_action = static_cast<unsigned>(field(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION));
+    if (counts_errors_) readings_.pcie_replays = field(NVML_FI_DEV_PCIE_REPLAY_COUNTER);
     readings_.sample = sample();
   }
 
@@ -43,12 +45,38 @@ class GpuReader {
     if (!GPULAUNCH_ASK(nvmlDeviceGetCurrPcieLinkWidth, device_, &now.pcie_width) ||
         !GPULAUNCH_ASK(nvmlDeviceGetMaxPcieLinkWidth, device_, &now.most_pcie_width))
       now.pcie_width = now.most_pcie_width = 0;
+    GPULAUNCH_ASK(nvmlDeviceGetClockInfo, device_, NVML_CLOCK_SM, &now.clock_megahertz);
+    GPULAUNCH_ASK(nvmlDeviceGetMaxClockInfo, device_, NVML_CLOCK_SM, &now.most_clock_megahertz);
+    ask<nvmlReturn_t(nvmlDevice_t, nvmlTemperatureSensors_t, unsigned*)>("nvmlDeviceGetTemperature", device_,
+                                                                         NVML_TEMPERATURE_GPU, &now.celsius);
     return now;
   }
 
   void touch(unsigned index) { GPULAUNCH_ASK(nvmlDeviceGetHandleByIndex_v2, index, &device_); }
 
+  // Null where it has no Xid events.
+  nvmlDevice_t subscribe(const Gpu& gpu, nvmlEventSet_t events) {
+    const bool is_subscribed =
+        open_whole(gpu) && GPULAUNCH_ASK(nvmlDeviceRegisterEvents, device_, nvmlEventTypeXidCriticalError, events);
+    return is_subscribed ? device_ : nullptr;
+  }
+
+  nvmlEventSet_t make_event_set() {
+    nvmlEventSet_t events = nullptr;
+    return GPULAUNCH_ASK(nvmlEventSetCreate, &events) ? events : nullptr;
+  }
+
+  bool wait_for_event(nvmlEventSet_t events, nvmlEventData_t& event, Instant deadline) {
+    return GPULAUNCH_ASK(nvmlEventSetWait_v2, events, &event, static_cast<unsigned>(poll_timeout(deadline)));
+  }
+
  private:
+  std::uint64_t field(unsigned id, unsigned link = 0) {
+    nvmlFieldValue_t answer{.fieldId = id, .scopeId = link};
+    if (!GPULAUNCH_ASK(nvmlDeviceGetFieldValues, device_, 1, &answer) || answer.nvmlReturn != NVML_SUCCESS) return 0;
+    return answer.valueType == NVML_VALUE_TYPE_UNSIGNED_LONG_LONG ? answer.value.ullVal : answer.value.uiVal;
+  }
+
   template <class Function, class... Arguments>
   bool ask(const char* name, Arguments... arguments) {
     try {
@@ -90,6 +118,10 @@ class GpuReader {
       if (!GPULAUNCH_ASK(nvmlDeviceGetNvLinkState, device_, link, &state)) continue;
       const bool is_up = state == NVML_FEATURE_ENABLED;
       readings_.active_nvlinks = readings_.active_nvlinks.value_or(0) + (is_up ? 1 : 0);
+      // The second replaces the first from Blackwell on.
+      if (is_up && counts_errors_)
+        readings_.nvlink_recoveries += field(NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, link) +
+                                       field(NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, link);
       if (auto other_end = NVML_NVLINK_DEVICE_TYPE_UNKNOWN;
           is_up && readings_.active_nvlinks == 1 &&
           GPULAUNCH_ASK(nvmlDeviceGetNvLinkRemoteDeviceType, device_, link, &other_end))
@@ -135,6 +167,7 @@ class GpuReader {
 
   const SharedLibrary& nvml_;
   GpuReadings& readings_;
+  bool counts_errors_;
   nvmlDevice_t device_ = nullptr;
 };
 
@@ -160,14 +193,14 @@ std::optional<Xid> parse_xid(const std::string& record) {
 
 }  // namespace
 
-std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible) {
+std::vector<GpuReadings> read_gpus(const std::vector<Gpu>& gpus, bool all_visible, bool counts_errors) {
   std::vector<GpuReadings> all;
   try {
     const SharedLibrary nvml("libnvidia-ml.so.1");
     unsigned count = 0;
     if (GPULAUNCH_SYMBOL(nvml, nvmlInit_v2)() != NVML_SUCCESS) return all;
     for (const auto& gpu : gpus)
-      GpuReader(nvml, all.emplace_back(GpuReadings{gpu_label(gpu), gpu.name, gpu.uuid})).read(gpu);
+      GpuReader(nvml, all.emplace_back(GpuReadings{gpu_label(gpu), gpu.name, gpu.uuid}), counts_errors).read(gpu);
     if (!all_visible || std::ranges::any_of(all, &GpuReadings::lost) ||
         GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetCount_v2)(&count) != NVML_SUCCESS)
       return all;
@@ -197,6 +230,33 @@ std::vector<std::vector<GpuSample>> sample_gpus(const std::vector<Gpu>& gpus, co
     return samples;
   } catch (const LibraryError&) {
     return samples;
+  }
+}
+
+void follow_gpus(const std::vector<Gpu>& gpus, Duration pause, const OnXid& take) {
+  try {
+    const SharedLibrary nvml("libnvidia-ml.so.1");
+    if (GPULAUNCH_SYMBOL(nvml, nvmlInit_v2)() != NVML_SUCCESS) return;
+    GpuReadings unused;
+    GpuReader reader(nvml, unused);
+    auto* events = reader.make_event_set();
+    std::map<nvmlDevice_t, const Gpu*> subscribed;
+    for (const auto& gpu : gpus) subscribed[events != nullptr ? reader.subscribe(gpu, events) : nullptr] = &gpu;
+    subscribed.erase(nullptr);
+    // NVML clears large tables as it starts, and this process stays for the whole job.
+    nvml.release_zero_pages();
+    while (true) {
+      take(nullptr, 0);
+      const auto deadline = Clock::now() + pause;
+      for (nvmlEventData_t event{};
+           !subscribed.empty() && Clock::now() < deadline && reader.wait_for_event(events, event, deadline);) {
+        if (subscribed.contains(event.device)) take(subscribed[event.device], static_cast<int>(event.eventData));
+      }
+      // With a lost GPU, the wait fails at once.
+      std::this_thread::sleep_until(deadline);
+    }
+  } catch (const LibraryError&) {
+    return;
   }
 }
 

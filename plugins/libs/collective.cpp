@@ -6,6 +6,7 @@
 #include "plugins/libs/frameworks.hpp"
 #include "plugins/libs/local_ranks.hpp"
 #include "plugins/libs/nccl.hpp"
+#include "plugins/libs/profiler_trial.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -32,8 +33,9 @@ std::string runtime_for_plugins(const Request& request) {
   return runtime != nullptr ? runtime->path : "";
 }
 
-void be_rank(const kernels::RankTask& task, const RankLink& link) {
+void be_rank(const kernels::RankTask& task, const RankLink& link, const Environment& profiler_variables) {
   link.output.take_over_streams();
+  for (const auto& [name, value] : profiler_variables) ::setenv(name.c_str(), value.c_str(), 1);
   for (const auto& [name, value] : link.nccl_variables) ::setenv(name.c_str(), value.c_str(), 1);
   ::setenv("NCCL_COMM_BLOCKING", "1", 1);
   // Groups that are tested at once would all meet at that address.
@@ -64,13 +66,23 @@ MeasureReply run_collective(CollectiveTask task, const Request& request, const E
     own.cuda_runtime = runtime_for_plugins(request);
   }
   if (own.local.burn_seconds > 0) own.local.cublas = find_cublas(request);
+  // Only the whole job's collective tests each GPU too. One rank alone gives a profiler nothing.
+  std::optional<ProfiledCollective> profiled;
+  if (request.job.watch != WatchLevel::off && !own.nccl.empty() && own.local.memory_bytes > 0 && own.ranks > 1)
+    profiled.emplace(request, own.nccl);
+  const auto profiler_variables = profiled ? profiled->variables() : Environment();
   LocalRanks ranks(task.timeouts);
   for (int gpu = 0; gpu < task.gpus; ++gpu, ++own.rank) {
     own.device = request.inventory.gpus.at(gpu).ordinal;
-    ranks.add(own.rank, [&](const RankLink& link) { be_rank(own, link); });
+    ranks.add(own.rank, [&](const RankLink& link) { be_rank(own, link, profiler_variables); });
   }
-  const auto result = ranks.run(exchange);
-  return {.result = result, .halt = ranks.are_lost() && !own.nccl.empty()};
+  auto result = ranks.run(exchange);
+  MeasureReply reply{.halt = ranks.are_lost() && !own.nccl.empty()};
+  const auto has_passed = [](const kernels::RankResult& rank) { return rank.status == kernels::RankStatus::ok; };
+  if (profiled) reply.profiler = profiled->conclude(std::ranges::all_of(result.ranks, has_passed));
+  result.failed_with_profiler = reply.profiler && reply.profiler->has_failed;
+  reply.result = result;
+  return reply;
 }
 
 }  // namespace gpulaunch

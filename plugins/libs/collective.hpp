@@ -20,8 +20,9 @@ struct CollectiveResult {
   std::vector<kernels::RankResult> ranks;  // by local GPU
   NcclChoices choices;
   bool were_ready = true;  // every rank got as far as the collective
+  bool failed_with_profiler = false;
 };
-GPULAUNCH_JSON(CollectiveResult, ranks, choices, were_ready)
+GPULAUNCH_JSON(CollectiveResult, ranks, choices, were_ready, failed_with_profiler)
 
 MeasureReply run_collective(CollectiveTask task, const Request& request, const Exchange& exchange);
 

@@ -27,5 +27,7 @@ inline const NetworkFacts* facts_of(const NodeInfo& node) { return node.facts.re
 FactsReply inspect(const InspectRequest& request);
 DecideReply decide(const DecideRequest& request);
 ChangesReply configure(const ConfigureRequest& request);
+bool needs_monitor(const MonitorRequest& request);
+void monitor(const MonitorRequest& request, const Publish& publish);
 
 }  // namespace gpulaunch::network

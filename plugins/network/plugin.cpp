@@ -47,9 +47,11 @@ BuiltinPlugin plugin() {
   return {.name = "network",
           .inspect = inspect,
           .measure = measure,
+          .monitor = monitor,
           .decide = decide,
           .configure = configure,
           .explain_failure = explain_failure,
+          .needs_monitor = needs_monitor,
           .check_site = check_site,
           .record = record};
 }

@@ -36,6 +36,12 @@ def lab(tmp_path):
 
 
 @pytest.fixture
+def whole_gpu(one_real_gpu):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself: run it without -n")
+
+
+@pytest.fixture
 def one_real_gpu(box):
     box.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     box.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH")

@@ -24,6 +24,9 @@ TRAIN = ROOT / "examples" / "train.py"
 PATIENCE = int(os.environ.get("GPULAUNCH_TESTS_PATIENCE", "240"))
 
 unsanitized = pytest.mark.skipif(bool(SANITIZED), reason="a sanitizer has memory, threads and system calls of its own")
+on_standins = pytest.mark.skipif(
+    os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins"
+)
 
 DUMP_ENV = """
     import json, os, sys
@@ -195,6 +198,11 @@ class Sandbox:
     def static_job(self, nodes, *arguments, **options):
         port = free_port()
         return [self.static_node(rank, nodes, port, *arguments, **options) for rank in range(nodes)]
+
+    def busy_the_cores(self, loops):
+        """Until the test ends."""
+        for _ in range(loops):
+            self.spawn(["sh", "-c", "while :; do :; done"])
 
     def exists(self, name):
         return (self.directory / name).exists()

@@ -5,7 +5,9 @@ import json
 import os
 import signal
 
-from harness import children, free_port, wait_until
+from harness import ROOT, children, free_port, wait_until
+
+LOOPS = ROOT / "tests/e2e/training_loops.py"
 
 # Each attempt's workers leave "ATTEMPT.RANK.pid", print their place, and run until "go" exists.
 WORKER = """
@@ -69,6 +71,23 @@ def events(box, name="events"):
 
 def wait_for_event(box, kind, count=1):
     wait_until(lambda: sum(event["event"] == kind for event in events(box)) >= count, f"the event {kind}")
+
+
+def observations(box, kind=""):
+    return [event for event in events(box) if event.get("id", "").startswith(f"watch.{kind}")]
+
+
+def start_training(box, ranks, kind, *options, flags=(), **more):
+    """Returns once every rank has made 30 steps."""
+    job = box.start(f"--nodes={ranks}", "--events=events", *flags, LOOPS, kind, *options, **more)
+    wait_until(lambda: all(box.exists(f"rank{rank}.pid") for rank in range(ranks)) or not job.running, "30 steps")
+    assert job.running, job.err
+    return job
+
+
+def job_status(box, *flags):
+    (job,) = box.run("status", "--json", *flags).json["jobs"]
+    return job
 
 
 # The ranks meet before the timeout counts, since busy cores start them far apart.

@@ -59,8 +59,7 @@ def test_only_the_full_check_finds_one_broken_pair(box, hosts):
 def test_healthy_runs_on_busy_cores_blame_nobody(box, hosts, shaped):
     for host in [] if shaped else hosts:
         host.sh("tc qdisc del dev eth0 root")
-    for _ in range(2):
-        box.spawn(["sh", "-c", "while :; do :; done"])
+    box.busy_the_cores(2)
     for _ in range(10):
         assert alarms(doctor(box, hosts)[0]) == []
 

@@ -1,14 +1,13 @@
 """Forward compatibility, and a driver that is still starting."""
 
-import os
 import subprocess
 
 import pytest
 
-from harness import STANDINS, message
+from harness import STANDINS, message, on_standins
 from stacks import Stack, expect, fatbin, with_cache
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 
 @pytest.fixture

@@ -1,18 +1,17 @@
 """Discovery, cuda_compat and the NCCL check against stand-in libraries: several GPUs, and broken ones."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from harness import DUMP_ENV, STANDINS, details, finding_ids
+from harness import DUMP_ENV, STANDINS, details, finding_ids, on_standins
 from machines import give_gpus
 
 START_CUDA = "import ctypes, os; print(ctypes.CDLL('libcuda.so.1').cuInit(0), os.environ['LD_LIBRARY_PATH'])"
 DRIVER = STANDINS / "driver"
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 
 def launch(box, *flags, status=0, env=None):

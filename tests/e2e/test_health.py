@@ -1,15 +1,14 @@
 """The health plugin on stand-in GPUs: what NVML and the kernel's log say, each GPU's own tests, and blame over NCCL."""
 
-import os
 import subprocess
 import time
 
 import pytest
 
-from harness import BUILD, ROOT, STANDINS, alarms, details, message
+from harness import BUILD, ROOT, STANDINS, alarms, details, message, on_standins
 from machines import SMALL, give_gpus, tampering_driver
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 SECOND_NODE = {"STANDIN_ONLY_IF": "CUDA_VISIBLE_DEVICES", "STANDIN_ENDS_WITH": "1"}
 

@@ -1,14 +1,13 @@
 """Which framework and which GPUs a job is taken to use, and what is proof against it."""
 
-import os
 import shutil
 
 import pytest
 
-from harness import ROOT, STANDINS, alarms, details, finding_ids, message
+from harness import ROOT, STANDINS, alarms, details, finding_ids, message, on_standins
 from stacks import Stack, cudnn, fatbin, library
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 
 @pytest.fixture

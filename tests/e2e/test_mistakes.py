@@ -85,8 +85,8 @@ def test_rdzv_conf_takes_quotes_and_warns_of_an_unknown_key(box):
     assert "'join_timout' has no effect; did you mean 'join_timeout'" in box.run("--rdzv-conf=join_timout=5", *TRUE).err
 
 
-def test_status_of_a_slurm_job_gives_the_line_that_works(box):
-    assert "srun --jobid 77 --overlap -N1 -n1 gpulaunch status" in box.run("status", 77, status=2).err
+def test_status_of_a_slurm_job_needs_slurm(box):
+    assert "srun is not on the PATH" in box.run("status", 77, env={"PATH": box.directory}, status=2).err
 
 
 def test_a_waiting_job_says_when_it_has_enough_nodes(box):

@@ -42,8 +42,7 @@ def test_an_answer_queued_behind_the_peers_data_does_not_halve_a_rate(box, lab):
     """Whether it queues depends on how the two senders fall into step, and busy cores vary that."""
     hosts = lab.hosts("a", "b", rate="50mbit")
     lab.wire(hosts, "net1", "10.2.0.{}/24", rate="50mbit")
-    for _ in os.sched_getaffinity(0):
-        box.spawn(["sh", "-c", "while :; do :; done"])
+    box.busy_the_cores(len(os.sched_getaffinity(0)))
     for _ in range(60):
         why = doctor(box, hosts)[0]["env"]["NCCL_SOCKET_IFNAME"]["why"]
         assert [int(rate) > 30 for rate in re.findall(r"measured (\d+) Mb/s", why)] == [True, True], why
@@ -190,7 +189,11 @@ def test_an_mtu_that_differs_is_named(box, lab):
 def test_the_full_check_sends_data_through_the_real_ucx_on_the_chosen_network(box, lab):
     pods = lab.case_a()
     box.env["PYTHON_EXEC"] = os.path.realpath(sys.executable)
-    for report in doctor(box, pods, "--check=full", "--strict"):
+    # Between these hosts, a rate only says who had the processor.
+    flags = ["--check=full", "--ignore=health.node_slow,health.link_slow"]
+    for report in doctor(box, pods, *flags, "--strict"):
         assert [c["details"]["lanes"] for c in report["checks"] if "UCX" in c["summary"]] == [["tcp/net1"]]
-    for report in doctor(box, pods, "--check=full", env={"UCX_TLS": "rc"}):
-        assert finding_ids(report, "error", "warning") == ["network.ucx_failed"]
+    for report in doctor(box, pods, *flags, env={"UCX_TLS": "rc"}):
+        assert [name for name in finding_ids(report, "error", "warning") if "_slow" not in name] == [
+            "network.ucx_failed"
+        ]

@@ -4,18 +4,17 @@ Each seed makes machines, users' variables, a script and probes that lie. It mak
 wrong values, floors and flags, a site's own refusal, or a dead TCP path.
 """
 
-import os
 import random
 from dataclasses import dataclass, replace
 
 import pytest
 
 from fabrics import fabric
-from harness import STANDINS, wait_until
+from harness import STANDINS, on_standins, wait_until
 from hosts import JOB
 from machines import give_gpus, networks_used, training_script
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 LIES = [
     {"PROBE_STANDIN_FAILING_RANK": 0},

@@ -1,17 +1,15 @@
 """Jobs across NVLink racks, whose links are of two very different speeds."""
 
-import os
-
 import pytest
 
-from harness import STANDINS, alarms, message
+from harness import STANDINS, alarms, message, on_standins
 from hosts import JOB
 from machines import give_gpus
 from stacks import library
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins"),
+    on_standins,
 ]
 
 # In front of the stand-in NCCL. Each rank says where it is, and a transfer takes as long as its slowest link.

@@ -7,11 +7,11 @@ import subprocess
 import pytest
 
 from fabrics import fabric
-from harness import STANDINS, alarms, details, finding_ids, message, site_plugin, variables
+from harness import STANDINS, alarms, details, finding_ids, message, on_standins, site_plugin, variables
 from hosts import JOB
 from machines import give_gpus, networks_used, torch_imports, training_script
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 
 def train(box, *flags, first="", status=0, **env):

@@ -18,7 +18,7 @@ def test_a_planted_bug_is_found(box, bug):
 
 
 def test_a_job_of_simulated_nodes_passes_every_real_decision_without_an_alarm(box):
-    figures = box.spawn([BUILD / "swarm", 100]).ends_with(0).json
+    figures = box.spawn([BUILD / "swarm", 100, 0]).ends_with(0).json
     summaries = "\n".join(figures["summaries"])
     assert "RDMA over InfiniBand through 8 ports" in summaries
     assert "UCX 1.19.0 transfer around 100 nodes" in summaries

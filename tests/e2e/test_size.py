@@ -1,15 +1,14 @@
 """The number of workers: GPUs that are slow to show, AMD's, those that tasks share, and those that stay idle."""
 
 import fcntl
-import os
 
 import pytest
 
 from clusters import gpus_used, step_on_one_node
-from harness import DUMP_ENV, STANDINS, alarms, details, finding_ids, message, wait_until
+from harness import DUMP_ENV, STANDINS, alarms, details, finding_ids, message, on_standins, wait_until
 from machines import give_gpus, python_with_torch
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 TORCH_THAT_COUNTS = """
 from . import version
@@ -110,7 +109,7 @@ class TestWithoutPersistenceMode:
 
     @pytest.mark.parametrize("mode", [0, 1])
     def test_it_is_let_go_while_the_job_runs_and_not_held_with_persistence(self, box, mode):
-        flags = ["--nodes=1", "--check=off", f"--check-timeout={999 if mode else 2}"]
+        flags = ["--nodes=1", "--check=off", "--watch=off", f"--check-timeout={999 if mode else 2}"]
         job = box.start(*flags, box.script("ready(); wait_for('go')"), env={"STANDIN_PERSISTENCE": mode})
         box.pid("rank0")
         wait_until(lambda: not self.is_held(box), "the driver to be let go")

@@ -129,6 +129,17 @@ class TestOnARealCluster:
         wait_until(lambda: "stopped at step " in output(), "the workers to stop", 40)
         assert int(output().split("stopped at step ")[1].split()[0]) > saved_at, output()
 
+    def test_status_finds_a_job_by_its_number_from_the_login_node(self, box, login):
+        job, number, _ = self.sbatch(box, login, box.script("ready(); wait_for('go')"))
+        box.pid("rank2")
+        # The test's hosts share their files, and a real login node does not see the job's.
+        away = {"TMPDIR": box.write("login/keep", "").parent}
+        assert "No job of yours" in box.run("status", on=login, env=away).out
+        assert "in wait_for" in box.run("status", number, "--stacks", on=login, env=away).out
+        assert "4242" in box.run("status", 4242, on=login, env=away, status=1).err
+        box.write("go", "")
+        job.ends_with(0)
+
     def test_a_killed_starter_leaves_nothing(self, box, login):
         script = box.script("ready(); assert 'GPULAUNCH_TOKEN' not in os.environ; time.sleep(999)")
         box.spawn(

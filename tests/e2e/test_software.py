@@ -1,15 +1,14 @@
 """The static checks of the framework, its libraries and its extensions. Each fault has a healthy twin."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
 
-from harness import DUMP_ENV, alarms, details, finding_ids, message
+from harness import DUMP_ENV, alarms, details, finding_ids, message, on_standins
 from stacks import NEW_ERROR, OLD_ERROR, SUFFIX, Stack, cudnn, expect, fatbin, library, with_cache
 
-pytestmark = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a real driver would answer for the stand-ins")
+pytestmark = on_standins
 
 COW = "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE"
 WEAK = "_ZTHN3c104impl26raw_local_dispatch_key_setE"

@@ -1,20 +1,23 @@
-"""gpulaunch status, /healthz and /metrics; and the token, which guards the first."""
+"""gpulaunch status, /healthz and /metrics, and the token that guards them."""
 
+import hashlib
 import http.client
+import os
+import pty
 import socket
 import threading
 
 import pytest
 
-from harness import free_port
-from jobs import WORKER, finish, start_server
+from harness import free_port, wait_until
+from jobs import MEETING, WORKER, finish, job_status, start_server
 
 TOKEN = {"GPULAUNCH_TOKEN": "0123456789abcdef"}
 
 
-def get(port, path):
+def get(port, path, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.request("GET", path)
+    connection.request("GET", path, headers=headers)
     response = connection.getresponse()
     return response.status, response.read().decode()
 
@@ -27,6 +30,67 @@ def test_status_finds_the_users_job_on_this_machine(box):
     assert lines[0] == "Job mine: running, attempt 0, 0 restarts"
     assert "[health.collective_skipped]" in lines[1]
     assert [line.split()[-2:] for line in lines[-3:]] == [["0-1", "running"], ["2-3", "running"], ["-", "spare"]]
+    finish(box, job)
+
+
+def test_status_and_metrics_give_each_ranks_figures_and_stacks_leave_the_job_alone(box):
+    body = """
+start(600)
+for _ in range(7):
+    dist.all_reduce(total)
+if rank == 1:
+    wait_for("go")
+dist.all_reduce(total)
+print(total[0].item())
+"""
+    port = free_port()
+    job = box.start("--nodes=3", f"--metrics-port={port}", box.script(MEETING + body))
+    box.pid("rank2")
+    wait_until(lambda: [rank["state"] for rank in job_status(box)["ranks"]] == ["waiting", "running", "waiting"])
+    wait_until(lambda: min(rank["idle_seconds"] for rank in job_status(box)["ranks"]) >= 5)
+    ranks = job_status(box)["ranks"]
+    assert [rank["pid"] for rank in ranks] == [box.pid(f"rank{rank}") for rank in range(3)]
+    assert [rank["collectives"] for rank in ranks] == [8, 7, 8]
+    assert all(50 << 20 < rank["memory_bytes"] < 5 << 30 for rank in ranks)
+    text = box.run("status").out
+    assert "Watched through the Python hook" in text
+    assert text.count("waiting in all_reduce number 8") == 2
+
+    samples = [line.split() for line in get(port, "/metrics")[1].splitlines() if 'rank="1"' in line]
+    gauges = {name.split("{")[0].removeprefix("gpulaunch_rank_"): float(value) for name, value in samples}
+    assert (gauges["pid"], gauges["collectives_total"], gauges["waiting"]) == (ranks[1]["pid"], 7, 0)
+    assert gauges["idle_seconds"] > 0 < gauges["memory_bytes"]
+
+    odd, others = box.run("status", "--stacks").out.split("\nrank 1 on ")[1].split("\nranks 0, 2")
+    assert 'wait_for("go")' in odd or "in wait_for" in odd
+    assert "dist.all_reduce(total)" in others
+    assert sorted(alike["ranks"] for alike in job_status(box, "--stacks")["stacks"]) == [[0, 2], [1]]
+    assert finish(box, job) == [["6561.0"] * 3]
+
+
+def test_the_live_view_redraws_a_terminal_until_the_job_ends(box):
+    job = box.start("--nodes=2", box.script(WORKER))
+    box.pid("0.1")
+    screen, terminal = pty.openpty()
+    view = box.start("status", "--watch", stdout=terminal)
+    shown = b""
+    while shown.count(b"\033[H") < 2 or str(box.pid("0.1")).encode() not in shown:
+        shown += os.read(screen, 65536)
+    finish(box, job)
+    view.ends_with(0)
+    os.close(screen), os.close(terminal)
+
+
+def test_the_token_guards_the_ranks_figures(box):
+    port = free_port()
+    job = box.start(f"--metrics-port={port}", box.script(WORKER), env=TOKEN)
+    box.pid("0.0")
+    token = TOKEN["GPULAUNCH_TOKEN"]
+    for proof in (token, hashlib.sha256(token.encode()).hexdigest()):
+        wait_until(lambda proof=proof: "rank_pid" in get(port, "/metrics", Authorization=f"Bearer {proof}")[1])
+    for headers in ({}, {"Authorization": "Bearer fedcba9876543210"}, {"Authorization": ""}):
+        answer = get(port, "/metrics", **headers)[1]
+        assert ("gpulaunch_phase" in answer, "gpulaunch_rank_" in answer) == (True, False)
     finish(box, job)
 
 
@@ -96,7 +160,8 @@ def test_a_node_with_the_wrong_token_or_none_is_refused_and_learns_nothing(box):
         assert reason in box.static_node(1, 2, tap.port, *command, env=env).ends_with(75).err
         # The greeting, a flag, a nonce, and at most an empty frame.
         assert tap.down[41:] in (b"", bytes(4))
-        assert reason in box.run("status", f"--rdzv-endpoint=127.0.0.1:{port}", env=env, status=75).err
+        for view in ([], ["--stacks"], ["--watch"]):
+            assert reason in box.run("status", *view, f"--rdzv-endpoint=127.0.0.1:{port}", env=env, status=75).err
 
     tap = Tap(port)
     assert "secret-name" in box.run("status", f"--rdzv-endpoint=127.0.0.1:{tap.port}", env=TOKEN).out

@@ -12,11 +12,20 @@ struct nvmlDevice_st {
   int position;
 };
 
+struct nvmlEventSet_st {
+  nvmlDevice_t bad_gpu = nullptr;
+  std::ifstream xids;
+};
+
 namespace {
 
-// STANDIN_BAD_GPU reads the variable, and the others are healthy.
+std::string file_named(const char* name) { return setting("STANDIN_DIRECTORY") + "/" + name; }
+
+// STANDIN_BAD_GPU reads the variable, or a file of its name that comes later. The others are healthy.
 unsigned reading(nvmlDevice_t device, const char* name, int healthy) {
-  return device->position == number("STANDIN_BAD_GPU", -1) ? number(name, healthy) : healthy;
+  if (device->position != number("STANDIN_BAD_GPU", -1)) return healthy;
+  unsigned later = 0;
+  return std::ifstream(file_named(name)) >> later ? later : number(name, healthy);
 }
 
 // STANDIN_NVML_ERROR is every query's answer there.
@@ -87,6 +96,11 @@ nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t instance,
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int /*count*/, nvmlFieldValue_t* field) {
+  if (field->fieldId == NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY) {
+    field->nvmlReturn = NVML_SUCCESS;
+    field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+    return answer(device, &field->value.ullVal, reading(device, "STANDIN_NVLINK_RECOVERIES", 0));
+  }
   field->nvmlReturn = field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
   return answer(device, &field->value.uiVal, reading(device, "STANDIN_RECOVERY_ACTION", 0));
 }
@@ -148,5 +162,29 @@ nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsig
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* memory) {
   return answer(device, &memory->used, std::uint64_t{reading(device, "STANDIN_HELD_MEGABYTES", 0)} << 20U);
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t* set) {
+  static nvmlEventSet_st only;
+  *set = &only;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+  if (types == nvmlEventTypeXidCriticalError && device->position == number("STANDIN_BAD_GPU", -1)) {
+    set->bad_gpu = device;
+    std::ofstream(file_named("xids")).flush();
+    set->xids.open(file_named("xids"));
+  }
+  return NVML_SUCCESS;
+}
+
+// Each number that is added to the file is an Xid. Events from before the registration are not seen (nvml.h).
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t* event, unsigned milliseconds) {
+  *event = {set->bad_gpu, nvmlEventTypeXidCriticalError};
+  set->xids.clear();
+  if (set->xids >> event->eventData) return NVML_SUCCESS;
+  ::usleep(1000 * milliseconds);
+  return NVML_ERROR_TIMEOUT;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
