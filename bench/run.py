@@ -10,6 +10,7 @@ import running
 import scale
 import starting
 import store
+import watching
 from measures import Scoreboard
 
 ANYWHERE = {
@@ -22,8 +23,18 @@ ANYWHERE = {
     "store": store.store,
     "training": running.training,
     "tee": running.tee,
+    "watch": watching.over_gloo,
+    "watch-cost": watching.cost_over_gloo,
+    "judge": watching.judge,
 }
-ON_A_GPU = {"gpu": checks.gpu, "gpu-start": starting.start, "gpu-restart": starting.restart_on_gpu}
+ON_A_GPU = {
+    "gpu": checks.gpu,
+    "gpu-start": starting.start,
+    "gpu-restart": starting.restart_on_gpu,
+    "gpu-memory": starting.memory_on_gpu,
+    "gpu-watch": watching.over_nccl,
+    "gpu-watch-cost": watching.cost_over_nccl,
+}
 
 if __name__ == "__main__":
     known = ANYWHERE | ON_A_GPU

@@ -45,7 +45,7 @@ def scale(board: Scoreboard) -> None:
     peaks: dict[int, list[float]] = defaultdict(list)
 
     def form(nodes: int) -> float:
-        figures = json.loads(subprocess.check_output([ROOT / "build" / "swarm", str(nodes)]))
+        figures = json.loads(subprocess.check_output([ROOT / "build" / "swarm", str(nodes), "0"]))
         if figures["alarms"]:
             sys.exit(f"A healthy job of {nodes} nodes raised alarms: {figures['alarms']}")
         peaks[nodes].append(figures["mebibytes"])

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from launchers import FT_LAUNCHER, LAUNCHERS, free_port, job_seconds, node_commands, process_tree, running
@@ -47,15 +47,15 @@ def launch(board: Scoreboard) -> None:
             board.compare("And", ours, other)
 
 
-def idle_mebibytes(launcher: Sequence[str]) -> float:
-    """Of every process but the worker."""
-    with running(node_commands(launcher, 1, "--no-python", "sleep", "999"), NO_GPU) as (node,):
-        statuses: list[str] = []
-        while not any(status.startswith("Name:\tsleep") for status in statuses):
-            time.sleep(2)
-            statuses = [Path(f"/proc/{pid}/status").read_text() for pid in process_tree(node.pid)]
-    own = [status for status in statuses if not status.startswith("Name:\tsleep")]
-    return sum(int(status.split("VmRSS:")[1].split()[0]) for status in own) / 1024
+def idle_mebibytes(launcher: Sequence[str], env: Mapping[str, str] = NO_GPU, measure: str = "Rss") -> float:
+    """Of every process but the worker. Rss counts a shared page in each process that has it, and Pss once in all."""
+    with running(node_commands(launcher, 1, "--no-python", "sleep", "999"), env) as (node,):
+        names: dict[int, str] = {}
+        while "sleep\n" not in names.values():
+            time.sleep(4)
+            names = {pid: Path(f"/proc/{pid}/comm").read_text() for pid in process_tree(node.pid)}
+        own = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid, name in names.items() if name != "sleep\n"]
+    return sum(int(sums.split(f"\n{measure}:")[1].split()[0]) for sums in own) / 1024
 
 
 def memory(board: Scoreboard) -> None:
@@ -64,6 +64,14 @@ def memory(board: Scoreboard) -> None:
     board.compare("Resident memory when idle", ours, theirs, at_most=1 / 20)
     for other in others:
         board.compare("And", ours, other)
+
+
+def memory_on_gpu(board: Scoreboard) -> None:
+    for measure in ("Pss", "Rss"):
+        ours, theirs = (
+            Sample(name, [idle_mebibytes(words, ONE_GPU, measure)], "MiB") for name, words in LAUNCHERS.items()
+        )
+        board.compare(f"{measure} when idle, with the GPU's monitor", ours, theirs, at_most=1 / 20)
 
 
 def await_all_reduces(log: str, count: int) -> tuple[int, float]:
