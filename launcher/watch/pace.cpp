@@ -15,6 +15,8 @@ using profiler::Operation;
 constexpr std::size_t fewest_steps = 8;
 constexpr std::int64_t shortest_window = 4'000'000'000;
 constexpr std::size_t fewest_repeats = 3;
+// Sizes that have repeated do so again, after an evaluation or a checkpoint.
+constexpr std::int64_t longest_interlude = 300'000'000'000;
 // Losses and metrics are reduced in some steps only, and are far smaller than gradients.
 constexpr std::uint64_t small_call_ratio = 100;
 constexpr std::int64_t back_to_back = 2'000'000;
@@ -31,6 +33,12 @@ std::uint64_t mix(std::initializer_list<std::uint64_t> parts) {
 // The same on a rank's peers. The direction of a send or a receive tells a pipeline's ends apart.
 std::uint64_t kind_of(const TimedCall& call) {
   return mix({static_cast<std::uint64_t>(call.operation), call.group.size, call.peer_offset > 0 ? 1U : 0U});
+}
+
+// A collective has one size on all its ranks, so a size that follows the batch's length favours none of them. A send's
+// may, as with an expert that gets more tokens.
+std::uint64_t size_of(const TimedCall& call, bool sizes_vary) {
+  return sizes_vary && call.operation != Operation::other && !call.is_point_to_point() ? 0 : call.bytes;
 }
 
 template <class Value>
@@ -53,29 +61,37 @@ std::vector<std::size_t> large_calls(const Calls& calls) {
 struct Repetition {
   std::size_t period = 0;
   std::size_t length = 0;
+  bool sizes_vary = false;
+  bool fills_window = false;
 };
 
 // The shortest period that fills a window, as a model's layers repeat within a step too. By Knuth, Morris and Pratt's
 // table of borders.
-Repetition find_repetition(const Calls& calls, const std::vector<std::size_t>& large) {
+Repetition find_repetition(const Calls& calls, const std::vector<std::size_t>& large, bool sizes_vary) {
   const auto tokens = collect(large, [&](std::size_t place) {
-    return mix({kind_of(calls[place]), calls[place].group.id, calls[place].bytes});
+    return mix({kind_of(calls[place]), calls[place].group.id, size_of(calls[place], sizes_vary)});
   });
   std::vector<std::size_t> borders(tokens.size());
   Repetition found;
-  bool fills_window = false;
   for (std::size_t length = 2; length <= tokens.size(); ++length) {
     auto border = borders[length - 2];
     while (border > 0 && tokens[border] != tokens[length - 1]) border = borders[border - 1];
     borders[length - 1] = border += tokens[border] == tokens[length - 1] ? 1 : 0;
     const auto period = length - border;
-    if (fills_window && period != found.period) break;
+    if (found.fills_window && period != found.period) break;
     if (length <= fewest_repeats * period) continue;
-    found = {period, length};
-    fills_window = length > fewest_steps * period &&
-                   calls[large.front()].ended - calls[large[length - 1]].ended >= shortest_window;
+    const auto span = calls[large.front()].ended - calls[large[length - 1]].ended;
+    found = {period, length, sizes_vary, length > fewest_steps * period && span >= shortest_window};
   }
   return found;
+}
+
+// Sizes tell a step's calls apart, so they are ignored only where that explains far more calls.
+Repetition find_steps(const Calls& calls, const std::vector<std::size_t>& large, bool sizes_may_vary) {
+  const auto exact = find_repetition(calls, large, false);
+  if (exact.fills_window || !sizes_may_vary) return exact;
+  const auto loose = find_repetition(calls, large, true);
+  return loose.length > 2 * exact.length ? loose : exact;
 }
 
 // From the end of call `before` to that of `last`. Calls overlap, so time in several counts once.
@@ -147,7 +163,8 @@ void PaceMeter::add(const NewCalls& fresh) {
   calls_.insert(calls_.end(), fresh.calls.begin(), fresh.calls.end());
   while (calls_.size() > most_calls) calls_.pop_front();
   const auto large = large_calls(calls_);
-  const auto [period, length] = find_repetition(calls_, large);
+  const auto [period, length, sizes_vary, fills_window] =
+      find_steps(calls_, large, calls_.back().ended >= sizes_repeat_until_);
   pace_ = {};
   groups_.clear();
   if (period == 0) return;
@@ -155,7 +172,7 @@ void PaceMeter::add(const NewCalls& fresh) {
   // A sum, since ranks see a step from different calls on.
   std::uint64_t pattern = 0;
   for (std::size_t place = 0; place < period; ++place)
-    pattern += mix({kind_of(calls_[large[place]]), calls_[large[place]].bytes});
+    pattern += mix({kind_of(calls_[large[place]]), size_of(calls_[large[place]], sizes_vary)});
   std::set<std::uint64_t> transfers;
   for (auto place = large[fewest_repeats * period]; place < calls_.size(); ++place) {
     const auto& call = calls_[place];
@@ -176,6 +193,9 @@ void PaceMeter::add(const NewCalls& fresh) {
   spreads_.push_back(pace_.most_work - pace_.least_work);
   if (spreads_.size() > remembered_spreads) spreads_.pop_front();
   pace_.spread = std::ranges::max(spreads_);
+  // With more calls, the sizes may yet turn out to repeat, in a longer step.
+  if (sizes_vary) return;
+  sizes_repeat_until_ = steps_.back().ended + longest_interlude;
   const auto window = steps_.back().ended - steps_.front().ended + steps_.front().duration;
   while (calls_.front().ended < steps_.back().ended - 2 * window) calls_.pop_front();
 }

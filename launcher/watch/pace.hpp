@@ -31,6 +31,7 @@ class PaceMeter {
   std::vector<Step> steps_before_gap_;
   std::deque<std::uint32_t> spreads_;
   std::uint32_t pattern_ = 0;
+  std::int64_t sizes_repeat_until_ = 0;
   std::vector<GroupId> groups_;
   Pace pace_;
 };

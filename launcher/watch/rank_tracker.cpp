@@ -28,6 +28,8 @@ TimedCall to_timed_call(const HookCall& call, GroupId group) {
   for (const auto operation : {reduce, all_reduce, all_gather, reduce_scatter, broadcast, send, recv}) {
     if (name.starts_with(replace_all(name_of_operation(operation), "_", ""))) timed.operation = operation;
   }
+  // As it is over NCCL.
+  if (name.ends_with("barrier")) timed.operation = all_reduce;
   const auto words = split_list(replace_all(replace_all(name, "->", " "), "<-", " "), ' ');
   if (words.size() == 3) timed.peer_offset = natural_less(words[1], words[2]) ? 1 : -1;
   return timed;

@@ -67,7 +67,7 @@ std::set<pid_t> workers_connected_to(int port) {
 std::string recorder_size(const WatchPlan& plan, const Environment& env) {
   if (env.contains("TORCH_FR_BUFFER_SIZE") || env.contains("TORCH_NCCL_TRACE_BUFFER_SIZE")) return "";
   // Gloo's times are read from the recorder each second, and a reading takes as long as the recorder is large.
-  if (!plan.has_gpus && plan.world_size > 1) return "128";
+  if (!plan.has_gpus && plan.world_size > 1) return "512";
   // Before 2.6 or so, torch keeps none by itself.
   return plan.measures_progress ? "2000" : "";
 }

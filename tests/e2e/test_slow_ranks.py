@@ -9,7 +9,7 @@ import pytest
 from harness import wait_until
 from jobs import MEETING, events, finish, job_status, observations, start_training
 
-HEALTHY = ["ddp", "fsdp", "pipeline", "subgroups", "uneven", "saves", "evaluates"]
+HEALTHY = ["ddp", "fsdp", "pipeline", "subgroups", "uneven", "gathers", "saves", "evaluates"]
 # For a longer soak.
 HEALTHY_SECONDS = int(os.environ.get("GPULAUNCH_TESTS_SOAK_SECONDS", "75"))
 
@@ -37,9 +37,21 @@ def test_a_slow_rank_is_named_once_and_so_is_its_recovery(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "gathers", "unbucketed"])
 def test_a_tenth_is_enough(box, kind):
     check_that_the_slow_rank_is_named(box, kind, "host", 0.1, "python_hook")
+
+
+def test_a_barrier_is_enough_to_compare_ranks(box):
+    body = """
+start(600)
+while True:
+    time.sleep(0.3 if rank == 1 else 0.2); dist.barrier()
+"""
+    box.start("--nodes=2", "--events=events", box.script(MEETING + body))
+    box.pid("rank0")
+    (named,) = wait_until(lambda: observations(box), "a slow rank")
+    assert (named["id"], named["ranks"]) == ("watch.slow_rank", [1])
 
 
 @pytest.mark.gpu

@@ -58,6 +58,29 @@ def uneven():
     return learn(torch.nn.parallel.DistributedDataParallel(layers), lambda: options.pause * random.uniform(0.3, 1.7))
 
 
+def gathers():
+    """The ranks share their features, whose length changes from step to step."""
+    train = ddp()
+
+    def step(number):
+        features = batch[: random.Random(number).randint(width // 4, width)]
+        dist.all_gather([torch.empty_like(features) for _ in range(size)], features)
+        train(number)
+
+    return step
+
+
+def unbucketed():
+    """Each of many gradients is reduced by itself."""
+
+    def step(_number):
+        work(options.pause)
+        for waiting in [dist.all_reduce(row[: 64 + place], async_op=True) for place, row in enumerate(batch[:60])]:
+            waiting.wait()
+
+    return step
+
+
 def fsdp():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

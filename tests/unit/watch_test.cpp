@@ -164,6 +164,41 @@ TEST_CASE("a step is found among repeated layers, and among losses that are redu
   CHECK(job.named.empty());
 }
 
+TEST_CASE("a slow rank is named where the collectives' sizes follow the batch's length") {
+  for (const int layers : {0, 1, 12}) {
+    CAPTURE(layers);
+    Replay job(4);
+    const auto step = [&](double slowness) {
+      const auto bytes = static_cast<std::uint64_t>(job.between(1, 8)) << 20U;
+      for (const int rank : {0, 1, 2, 3}) job.work(rank, rank == 2 ? 0.2 * slowness : 0.2);
+      for (int layer = 0; layer < layers; ++layer) {
+        for (const auto& pair : {std::vector{0, 1}, {2, 3}}) job.meet(pair, bytes, profiler::Operation::all_gather);
+      }
+      job.meet_all(layers == 0 ? bytes : 1U << 24U);
+    };
+    job.repeat(15, [&] { step(1); });
+    job.repeat(10, [&] { step(1.1); });
+    CHECK(job.named_ranks() == std::vector{2});
+  }
+}
+
+TEST_CASE("a long step's buckets are not taken for steps, though a slow rank is on time for most of them") {
+  Replay job(2);
+  const auto step = [&] {
+    job.work(1, 0.4);
+    for (const unsigned megabytes : {1, 25, 26, 27, 9}) {
+      for (const int rank : {0, 1}) job.work(rank, 0.6);
+      job.meet_all(megabytes << 20U);
+    }
+  };
+  job.repeat(40, step);
+  CHECK(job.pace_of(0).usual_work == doctest::Approx(3'000'000).epsilon(0.01));
+  job.meet({0, 1}, 1U << 26U, profiler::Operation::broadcast);
+  job.repeat(40, step);
+  CHECK(job.named_ranks() == std::vector{1});
+  CHECK(job.recovered.empty());
+}
+
 TEST_CASE("a rank that is late only because it waited in another group is not named") {
   Replay job(4);
   job.repeat(60, [&] {
@@ -181,6 +216,13 @@ TEST_CASE("nobody is slow in a healthy job") {
   }
   SUBCASE("with batches of two lengths") {
     job.train(20'000, [&](int /*rank*/) { return job.between(0, 1) < 0.5 ? 0.6 : 1; });
+  }
+  SUBCASE("with uneven batches, whose features are gathered") {
+    job.repeat(3600, [&] {
+      for (const int rank : {0, 1, 2, 3}) job.work(rank, job.between(0.15, 0.85));
+      job.meet({0, 1, 2, 3}, static_cast<std::uint64_t>(job.between(1e6, 1e7)), profiler::Operation::all_gather);
+      job.meet_all();
+    });
   }
   SUBCASE("with a garbage collection on one rank after another") {
     job.train(600, [&](int /*rank*/) { return job.between(0, 1) < 0.05 ? 0.6 : 0.2; });
