@@ -64,3 +64,13 @@ class Scoreboard:
     def compare(self, title: str, ours: Sample, theirs: Sample, **limits: float) -> None:
         print(f"{title}: {ours}; {theirs}")
         self.hold("ratio", ours.median / theirs.median, **limits)
+
+
+def wait_for(condition: Callable[[], object], patience: float) -> float:
+    """The seconds that it took; none if it never came."""
+    started = time.monotonic()
+    while not condition():
+        if time.monotonic() > started + patience:
+            return math.nan
+        time.sleep(0.02)
+    return time.monotonic() - started

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from launchers import FT_LAUNCHER, LAUNCHERS, free_port, job_seconds, node_commands, process_tree, running
-from measures import BINARY, NO_GPU, ONE_GPU, Sample, Scoreboard, alternate
+from measures import BINARY, NO_GPU, ONE_GPU, Sample, Scoreboard, alternate, wait_for
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 PRELOADED = [BINARY, "--preload=torch"]
@@ -76,12 +76,9 @@ def memory_on_gpu(board: Scoreboard) -> None:
 
 def await_all_reduces(log: str, count: int) -> tuple[int, float]:
     """The last worker's pid and time, once there have been this many; no time if that never comes."""
-    deadline = time.monotonic() + PATIENCE
-    while len(lines := Path(log).read_text().splitlines()) < count:
-        if time.monotonic() > deadline:
-            return 0, math.nan
-        time.sleep(0.02)
-    pid, when = lines[count - 1].split()
+    if math.isnan(wait_for(lambda: len(Path(log).read_text().splitlines()) >= count, PATIENCE)):
+        return 0, math.nan
+    pid, when = Path(log).read_text().splitlines()[count - 1].split()
     return int(pid), float(when)
 
 

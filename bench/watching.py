@@ -6,27 +6,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launchers import job_seconds, running
-from measures import BINARY, NO_GPU, ONE_GPU, ROOT, Sample, Scoreboard
+from measures import BINARY, NO_GPU, ONE_GPU, ROOT, Sample, Scoreboard, wait_for
 
 LOOPS = str(ROOT / "tests" / "e2e" / "training_loops.py")
 TIMED = str(Path(__file__).with_name("timed_steps.py"))
 PATIENCE = 60
 RANKS = 3
-
-
-def wait_for(condition: Callable[[], object]) -> float:
-    """The seconds that it took; none if it never came."""
-    started = time.monotonic()
-    while not condition():
-        if time.monotonic() > started + PATIENCE:
-            return math.nan
-        time.sleep(0.05)
-    return time.monotonic() - started
 
 
 def seconds_to_name(env: Mapping[str, str], kind: str, file: str, order: str = "") -> float:
@@ -40,9 +29,9 @@ def seconds_to_name(env: Mapping[str, str], kind: str, file: str, order: str = "
 
         command = ["env", "-C", directory, BINARY, f"--nodes={RANKS}", "--events=events", LOOPS, kind, "--pause=0.2"]
         with running([command], env):
-            wait_for(lambda: len(list(here.glob("*.pid"))) == RANKS)
+            wait_for(lambda: len(list(here.glob("*.pid"))) == RANKS, PATIENCE)
             (here / file).write_text(order)
-            seconds = wait_for(named)
+            seconds = wait_for(named, PATIENCE)
             return seconds if named() == [[1]] else math.nan
 
 

@@ -15,10 +15,6 @@ std::vector<int> first_ranks(std::vector<int> ranks) {
   return ranks;
 }
 
-std::string name_with_host(const std::vector<int>& ranks, const std::string& host) {
-  return text("{}{} on {}", name_ranks(ranks), ranks.size() > 1 ? ", the first" : "", host);
-}
-
 std::string describe_cpu(const RankSummary& rank) {
   constexpr int worth_saying_permille = 20;
   auto words = text("it uses {}% of a CPU", rank.cpu_percent);

@@ -82,10 +82,19 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return text("rank{} {}", ranks.size() == 1 ? "" : "s", describe_ranks(ranks));
 }
 
+std::string name_with_host(const std::vector<int>& ranks, const std::string& host) {
+  return text("{}{} on {}", name_ranks(ranks), ranks.size() > 1 ? ", the first" : "", host);
+}
+
 std::string describe_collective(const Collective& collective) {
   return text("{}{}{}{}", collective.name, collective.is_point_to_point ? "" : text(" number {}", collective.number),
               collective.group == "0" ? "" : " of group " + collective.group,
               collective.input.empty() ? "" : text(" ({})", collective.input));
+}
+
+std::string describe_bytes(double bytes) {
+  constexpr double mebibyte = 1U << 20U;
+  return bytes < 1024 * mebibyte ? text("{:.0f} MiB", bytes / mebibyte) : text("{:.1f} GiB", bytes / mebibyte / 1024);
 }
 
 std::string describe_age(double seconds) {

@@ -19,8 +19,12 @@ void add_evidence(std::vector<RankEvidence>& all, RankEvidence added, std::size_
 std::string describe_ranks(std::vector<int> ranks);
 // "rank 2", "ranks 0-1"
 std::string name_ranks(const std::vector<int>& ranks);
+// "rank 2 on a", "ranks 0-1, the first on a"
+std::string name_with_host(const std::vector<int>& ranks, const std::string& host);
 // "nccl:all_reduce number 4 (1024 x Float)"
 std::string describe_collective(const Collective& collective);
+// "64 MiB", "1.4 GiB"
+std::string describe_bytes(double bytes);
 // "40 s", "3 h"
 std::string describe_age(double seconds);
 // One line: who, and what they were doing.

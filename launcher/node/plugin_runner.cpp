@@ -185,7 +185,7 @@ Command PluginRunner::command_for(const Request& request) const {
 }
 
 Async<> PluginRunner::monitor(MonitorRequest request, Publish publish) {
-  if (!has_hook(Hook::monitor) || (builtin_ != nullptr && !builtin_->needs_monitor(request))) co_return;
+  if (builtin_ != nullptr && !builtin_->needs_monitor(request)) co_return;
   request.settings = spec_.settings;
   std::string problem;
   try {

@@ -32,7 +32,7 @@ class PluginRunner {
   // `on_offer` is set for a measurement with an exchange; deliver() answers it.
   template <Hook Which, class Reply, class... Inputs>
   Async<Answer<Reply>> call(HookRequest<Which, Reply, Inputs...>& request, OnOffer on_offer = nullptr);
-  // Until it is cancelled, or the plugin ends or breaks. Neither is a finding: the job is running.
+  // For a plugin with that hook. Runs until it is cancelled, or the plugin ends or breaks.
   Async<> monitor(MonitorRequest request, Publish publish);
   void deliver(const Exchanged& exchanged);
   void stop_measuring();

@@ -1,21 +1,15 @@
 #include "launcher/report/console_view.hpp"
 
-#include <ctime>
-
 #include "launcher/base/log.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/base/time.hpp"
 #include "launcher/report/text_report.hpp"
 
 namespace gpulaunch {
 namespace {
 
-std::string time_of_day() {
-  const auto now = std::time(nullptr);
-  std::tm local{};
-  ::localtime_r(&now, &local);
-  return text("{:02}:{:02}:{:02}", local.tm_hour, local.tm_min, local.tm_sec);
-}
+std::string time_of_day() { return local_time(seconds_since_epoch(), "%T"); }
 
 void show(const event::Waiting& waiting, const LaunchState& state) {
   if (state.prints) log::info("waiting: " + waiting.who_is_here);

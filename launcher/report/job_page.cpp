@@ -22,14 +22,6 @@ struct PageVerdict {
   Strings reasons;
 };
 
-std::string local_time(double time, const char* format) {
-  const auto seconds = static_cast<std::time_t>(time);
-  std::tm parts{};
-  ::localtime_r(&seconds, &parts);
-  std::array<char, 64> words{};
-  return {words.data(), std::strftime(words.data(), words.size(), format, &parts)};
-}
-
 PageVerdict judge_ending(const message::End& ending, const LaunchState& state) {
   if (ending.status == exit_status::success) return {"ok", "Succeeded"};
   PageVerdict verdict{"failed", text("Failed, with status {}", ending.status)};

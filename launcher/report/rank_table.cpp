@@ -7,15 +7,6 @@
 #include "launcher/diagnosis/ranks.hpp"
 
 namespace gpulaunch {
-namespace {
-
-std::string describe_memory(std::uint64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1U << 20U);
-  if (bytes == 0) return "";
-  return mebibytes < 1024 ? text("{:.0f} MiB", mebibytes) : text("{:.1f} GiB", mebibytes / 1024);
-}
-
-}  // namespace
 
 Rows rank_rows(std::vector<RankView> ranks, std::size_t most) {
   if (ranks.size() > most) {
@@ -31,7 +22,8 @@ Rows rank_rows(std::vector<RankView> ranks, std::size_t most) {
   for (const auto& rank : ranks) {
     const bool is_counted = rank.source != WatchSource::none;
     rows.push_back({std::to_string(rank.rank), rank.pid > 0 ? std::to_string(rank.pid) : "",
-                    describe_memory(rank.memory_bytes), is_counted ? std::to_string(rank.collectives) : "",
+                    rank.memory_bytes > 0 ? describe_bytes(static_cast<double>(rank.memory_bytes)) : "",
+                    is_counted ? std::to_string(rank.collectives) : "",
                     rank.collectives > 0 ? describe_age(rank.idle_seconds) + " ago" : "", interval(rank.step_seconds),
                     interval(rank.late_seconds), rank.waits_in.empty() ? rank.state : "waiting in " + rank.waits_in});
   }

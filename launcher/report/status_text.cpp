@@ -28,8 +28,7 @@ Strings describe_stacks(JobEvidence stacks) {
                     [](const RankEvidence& alike) { return std::pair(alike.ranks.size(), alike.ranks); });
   Strings lines;
   for (const auto& alike : stacks.ranks) {
-    lines.push_back(
-        text("{}{} on {}:", name_ranks(alike.ranks), alike.ranks.size() > 1 ? ", the first" : "", alike.host));
+    lines.push_back(name_with_host(alike.ranks, alike.host) + ':');
     append(lines, split(alike.stack.empty() ? "  it has ended" : alike.stack, '\n'));
   }
   if (!stacks.silent_hosts.empty()) lines.push_back(abbreviate(stacks.silent_hosts) + " did not answer");

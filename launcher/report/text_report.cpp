@@ -1,5 +1,7 @@
 #include "launcher/report/text_report.hpp"
 
+#include <ctime>
+
 #include "launcher/base/ranges.hpp"
 #include "launcher/diagnosis/ranks.hpp"
 
@@ -45,8 +47,8 @@ std::string headline_of(const Failure& failure) {
       text("rank {} on {} (local rank {}, pid {})", failure.rank, failure.host, failure.local_rank, failure.pid);
   const auto diagnosis = failure.diagnosis.value_or(Diagnosis());
   if (!diagnosis.ranks.empty()) {
-    return text("the job failed because of {}{} on {}: {} {}", name_ranks(diagnosis.ranks),
-                diagnosis.ranks.size() > 1 ? ", the first" : "", diagnosis.host, worker, failure.detail);
+    return text("the job failed because of {}: {} {}", name_with_host(diagnosis.ranks, diagnosis.host), worker,
+                failure.detail);
   }
   if (failure.kind != FailureKind::communication || diagnosis.confidence != Confidence::unknown)
     return text("the job failed: {} {}", worker, failure.detail);
@@ -57,6 +59,14 @@ std::string headline_of(const Failure& failure) {
 }
 
 }  // namespace
+
+std::string local_time(double time, const char* format) {
+  const auto seconds = static_cast<std::time_t>(time);
+  std::tm parts{};
+  ::localtime_r(&seconds, &parts);
+  std::array<char, 64> words{};
+  return {words.data(), std::strftime(words.data(), words.size(), format, &parts)};
+}
 
 std::string summary_of(const Failure& failure) {
   if (failure.kind == FailureKind::lost_node) return text("lost {}: {}", failure.host, failure.detail);

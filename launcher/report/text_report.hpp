@@ -21,6 +21,8 @@ Strings describe_variables(const LaunchState& state);
 std::vector<ReportLine> describe_findings(const Findings& findings, const LaunchState& state,
                                           bool can_stop_launch = true);
 Strings describe_failure(const Failure& failure);
+// Of seconds since the epoch, in strftime's format.
+std::string local_time(double time, const char* format);
 // In one line.
 std::string summary_of(const Failure& failure);
 Strings describe_ending(const message::End& ending);

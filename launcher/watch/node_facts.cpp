@@ -4,6 +4,7 @@
 #include <sys/statvfs.h>
 
 #include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/ranks.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -12,10 +13,6 @@ constexpr double mebibyte = 1U << 20U;
 // Containers get 64 MiB unless they ask for more.
 constexpr double small_shm_bytes = 256 * mebibyte;
 constexpr std::size_t largest_library = 64U << 20U;
-
-std::string describe_bytes(double bytes) {
-  return bytes < 1024 * mebibyte ? text("{:.0f} MiB", bytes / mebibyte) : text("{:.1f} GiB", bytes / mebibyte / 1024);
-}
 
 // Of the line that starts so.
 std::optional<std::int64_t> number_after(const fs::path& file, std::string_view label) {

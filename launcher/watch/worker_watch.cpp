@@ -139,16 +139,15 @@ std::string WorkerWatch::why_no_profiler() const {
   return plan_.profiler.library.empty() ? plan_.profiler.obstacle : "its shared memory could not be made";
 }
 
-Async<> WorkerWatch::sum_up(std::vector<WatchedWorker> workers) {
-  summaries_.clear();
-  if (plan_.level == WatchLevel::off || trackers_->are_busy) co_return;
+Async<std::vector<RankSummary>> WorkerWatch::sum_up(std::vector<WatchedWorker> workers) {
+  if (plan_.level == WatchLevel::off || trackers_->are_busy) co_return std::vector<RankSummary>();
   const std::function<std::vector<RankSummary>()> look = [workers, trackers = trackers_] {
     if (trackers->are_busy.exchange(true)) return std::vector<RankSummary>();
     const OnExit release([&] { trackers->are_busy = false; });
     return collect(workers,
                    [&](const WatchedWorker& worker) { return trackers->by_rank.at(worker.rank).look(worker); });
   };
-  summaries_ = co_await try_blocking(loop_, look, answer_time);
+  co_return co_await try_blocking(loop_, look, answer_time);
 }
 
 // A worker is asked once each time that it falls idle, and its answer is read at the next scan.
@@ -230,8 +229,8 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
   }
   if (looks_ % looks_between_scans == 0) co_await look_for_futile_waits(workers);
   const bool has_printed = co_await note_output(workers);
-  co_await sum_up(workers);
-  const bool has_moved = find_by(summaries_, &RankSummary::still_seconds, 0U) != nullptr;
+  auto summaries = co_await sum_up(workers);
+  const bool has_moved = find_by(summaries, &RankSummary::still_seconds, 0U) != nullptr;
 
   message::Progress progress{plan_.attempt, 0, static_cast<double>(std::max(waiting_looks_ - looks_between_scans, 0)),
                              absent_};
@@ -245,7 +244,7 @@ Async<message::Progress> WorkerWatch::look(std::vector<WatchedWorker> workers, b
   }
   progress.still_seconds = still_looks_;
   progress.why_no_profiler = why_no_profiler();
-  progress.ranks = summaries_;
+  progress.ranks = std::move(summaries);
   progress.idle_seconds = idle_looks_;
   progress.futile_wait = futile_wait_;
   co_return progress;

@@ -59,7 +59,7 @@ class WorkerWatch {
     std::map<int, RankTracker> by_rank;
   };
 
-  Async<> sum_up(std::vector<WatchedWorker> workers);
+  Async<std::vector<RankSummary>> sum_up(std::vector<WatchedWorker> workers);
   [[nodiscard]] std::string why_no_profiler() const;
   Async<> look_for_store_connections(std::vector<WatchedWorker> workers);
   Async<> look_for_futile_waits(std::vector<WatchedWorker> workers);
@@ -74,7 +74,6 @@ class WorkerWatch {
   std::map<int, Activity> activity_;
   Rings rings_;
   std::shared_ptr<Trackers> trackers_ = std::make_shared<Trackers>();
-  std::vector<RankSummary> summaries_;
   int looks_ = 0;
   int still_looks_ = 0;
   int idle_looks_ = 0;
