@@ -68,6 +68,8 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const W
   plan.watch.level = context.settings.watch;
   plan.watch.takes_hook = takes_hook(context, watching);
   plan.watch.has_gpus = context.gpus > 0;
+  if (context.gpus > 0)
+    plan.watch.gpu_rivals = ((node.size().share.other_users + 1) * context.workers - 1) / context.gpus;
   plan.watch.profiler = watching.checks_were_overruled
                             ? ProfilerTrial{.obstacle = "the job started despite a failed check"}
                             : node.profiler();

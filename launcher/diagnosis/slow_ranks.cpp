@@ -12,6 +12,9 @@ constexpr double slow_share = 0.06;
 constexpr double recovered_share = 0.03;
 // Below this, a sleep's or a scheduler's own jitter decides.
 constexpr double least_seconds = 0.001;
+// Ranks on one GPU take turns of about 2 ms, and those that wait for the last use theirs up. That has made a healthy
+// rank late by three rounds of turns.
+constexpr double seconds_for_each_gpu_rival = 0.008;
 // Where work varies, as with uneven batches, a few steps can fall one way by chance. Lateness beyond that variation
 // needs fewer.
 constexpr double steps_against_chance = 30;
@@ -61,7 +64,8 @@ Lateness compare(const RankSummary& rank, const Peers& peers) {
   const auto& pace = rank.pace;
   const double late = std::max(pace.usual_work - peers.usual_work, 0.0);
   Lateness lateness{seconds_of(late), seconds_of(pace.step), pace.gpu_work - peers.gpu_work > late / 2};
-  const double enough = std::max(slow_share * pace.step, least_seconds * 1e6);
+  const double jitter = std::max(least_seconds, seconds_for_each_gpu_rival * rank.gpu_rivals);
+  const double enough = std::max(slow_share * pace.step, jitter * 1e6);
   const double lead = pace.least_work - peers.most_work;
   // While the others only wait, rank 0 saves, evaluates or serves them.
   const bool works_alone = rank.rank == 0 && peers.usual_work < pace.usual_work / 10.0;

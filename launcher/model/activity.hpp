@@ -46,7 +46,8 @@ struct RankSummary {
   std::uint64_t collectives = 0;
   std::uint64_t awaited_number = 0;  // of the call that it waits in; 0 when unknown
   GroupId awaited_group;
-  std::array<char, 35> awaited_name{};
+  std::array<char, 34> awaited_name{};
+  std::uint8_t gpu_rivals = 0;                // other ranks that take turns on its GPU
   std::uint8_t wait_has_two_witnesses = 0;    // a recorder, and the profiler or the stack
   std::array<GroupId, most_groups> groups{};  // those of its steps first
   Pace pace;

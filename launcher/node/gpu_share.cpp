@@ -16,12 +16,14 @@ std::vector<int> run_of(int first, int count) {
 
 GpuShare all_of_them(int gpus) { return {.own = run_of(0, gpus)}; }
 
-GpuShare borrow_one(int gpus, int index) { return {.own = {index % gpus}, .hides_others = true, .is_borrowed = true}; }
+GpuShare borrow_one(int gpus, LocalNode node) {
+  return {.own = {node.index % gpus}, .hides_others = true, .other_users = std::max((node.count - 1) / gpus, 1)};
+}
 
 GpuShare share_one_view(int gpus, LocalNode task, std::optional<int> workers) {
   GpuShare share{.neighbours = task};
   if (gpus == 0) return share;
-  if (workers.value_or(1) * task.count > gpus) return workers ? all_of_them(gpus) : borrow_one(gpus, task.index);
+  if (workers.value_or(1) * task.count > gpus) return workers ? all_of_them(gpus) : borrow_one(gpus, task);
   const int each = workers.value_or(gpus / task.count);
   const int larger_shares = workers ? 0 : gpus % task.count;
   share.first_gpu = task.index * each + std::min(task.index, larger_shares);
@@ -52,7 +54,7 @@ std::vector<int> deal_out(const std::vector<Strings>& views, int task) {
 GpuShare share_among_nodes(int gpus, LocalNode node) {
   if (gpus == 0 || node.count == 1) return all_of_them(gpus);
   const int each = gpus / node.count;
-  if (each == 0) return borrow_one(gpus, node.index);
+  if (each == 0) return borrow_one(gpus, node);
   return {.own = run_of(node.index * each, each),
           .unclaimed = run_of(node.count * each, node.index == 0 ? gpus % node.count : 0),
           .hides_others = true};
@@ -67,7 +69,7 @@ GpuShare share_among_tasks(const std::vector<Strings>& views, int task, std::opt
   }
   const auto own = deal_out(views, task);
   if (gpus == 0 || std::ssize(own) < workers) return all_of_them(gpus);
-  if (own.empty()) return borrow_one(gpus, task);
+  if (own.empty()) return borrow_one(gpus, {task, static_cast<int>(views.size())});
   return {.own = own, .hides_others = std::ssize(own) < gpus};
 }
 

@@ -14,7 +14,7 @@ struct GpuShare {
   std::vector<int> own;
   std::vector<int> unclaimed;  // by any node of the machine; told to the first alone
   bool hides_others = false;   // the workers are to see only their own
-  bool is_borrowed = false;    // there are too few, so another node has this one too
+  int other_users = 0;         // where there are too few: the most other nodes that have this one too
   // Set where all the machine's workers see the same GPUs, and so count as one node.
   LocalNode neighbours;
   int first_gpu = 0;

@@ -140,7 +140,7 @@ void Node::take_share(const Discovered& found) {
   const auto why = text("this node's share of the machine's {}", counted(std::ssize(visible), "GPU"));
   setups_.assign("CUDA_VISIBLE_DEVICES", selectors, why);
   if (found.is_rocm) setups_.assign("HIP_VISIBLE_DEVICES", selectors, why);
-  if (share.is_borrowed) {
+  if (share.other_users > 0) {
     setups_.assign("NCCL_HOSTID", text("{}#{}", host_name(), local_.index + placement_.task.index),
                    "NCCL lets ranks share a GPU only when they count as separate hosts");
   }

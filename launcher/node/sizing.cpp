@@ -50,7 +50,7 @@ Findings judge_sharing(const Placement& placement, const Resources& resources, c
                   tasks, share.own.size(), resources.gpus.size()),
              cure}};
   }
-  if (!share.is_borrowed) return {};
+  if (share.other_users == 0) return {};
   return {{"launcher.gpus_shared", Severity::warning,
            text("this host's {} tasks have too few GPUs, so several workers use the same one", tasks), cure}};
 }

@@ -10,7 +10,8 @@ namespace gpulaunch {
 class RankTracker {
  public:
   // The ring may be null.
-  explicit RankTracker(std::shared_ptr<SharedRing> ring) : ring_(std::move(ring)) {}
+  RankTracker(std::shared_ptr<SharedRing> ring, int gpu_rivals)
+      : ring_(std::move(ring)), summary_{.gpu_rivals = static_cast<std::uint8_t>(std::min(gpu_rivals, UINT8_MAX))} {}
 
   // Time goes by these, a second apart, so that a suspension does not count.
   RankSummary look(const WatchedWorker& worker);

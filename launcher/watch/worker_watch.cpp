@@ -107,7 +107,8 @@ Async<> WorkerWatch::install(std::vector<int> ranks) {
     log::warn(
         "no temporary directory is writable, so only output counts as progress, and a hang's report has no stacks");
   plan_.takes_hook = plan_.takes_hook && rings;
-  for (const int rank : ranks) trackers_->by_rank.emplace(rank, rings_.contains(rank) ? rings_[rank] : nullptr);
+  for (const int rank : ranks)
+    trackers_->by_rank.try_emplace(rank, rings_.contains(rank) ? rings_[rank] : nullptr, plan_.gpu_rivals);
 }
 
 std::string WorkerWatch::stem_of(int rank) const {

@@ -14,6 +14,7 @@ struct WatchPlan {
   bool takes_hook = false;
   ProfilerTrial profiler;
   bool has_gpus = false;
+  int gpu_rivals = 0;              // of each worker: the other ranks on its GPU
   bool measures_progress = false;  // for --hang-timeout
   int attempt = 0;
   int master_port = 0;

@@ -35,6 +35,9 @@ class Replay {
   // The host runs ahead.
   void work_on_gpu(int rank, double seconds) { ranks_[rank].gpu += seconds; }
   void wait_for_cpu(int rank, int permille) { ranks_[rank].summary.cpu_wait_permille = permille; }
+  void share_one_gpu() {
+    for (auto& rank : ranks_) rank.summary.gpu_rivals = ranks_.size() - 1;
+  }
   double between(double least, double most) { return std::uniform_real_distribution(least, most)(random_); }
 
   void meet(const std::vector<int>& members, std::uint64_t bytes,
@@ -250,6 +253,23 @@ TEST_CASE("nobody is slow in a healthy job") {
   }
   CHECK(job.pace_of(0).steps > 0);
   CHECK(job.named.empty());
+}
+
+TEST_CASE("the turns that ranks take on one GPU make none of them slow") {
+  // As measured under DDP.
+  const auto train = [](Replay& job) {
+    job.train(30, [](int rank) { return std::array{0.143, 0.156, 0.143, 0.165}.at(rank); });
+  };
+  Replay apart(4);
+  train(apart);
+  CHECK(apart.named_ranks() == std::vector{1, 3});
+
+  Replay together(4);
+  together.share_one_gpu();
+  train(together);
+  CHECK(together.named.empty());
+  together.train(10, [](int rank) { return rank == 2 ? 0.18 : 0.143; });
+  CHECK(together.named_ranks() == std::vector{2});
 }
 
 TEST_CASE("a rank that alone has too few processors is named, after half a minute") {
