@@ -58,7 +58,7 @@ class Agent {
         leadership_(loop, node_,
                     {placement_.one_machine, placement_.port_is_promised, !setup_.rendezvous.store_clients.empty()},
                     sender()),
-        preloader_(loop, reaper_, setup_.node.workers),
+        preloader_(loop, reaper_, setup_.node.workers, setup_.node.checks, setup_.output),
         monitors_(loop, node_),
         logs_(std::make_shared<LogTree>(setup_.output, setup_.directories.logs)),
         stage_(loop),
@@ -316,6 +316,7 @@ class Agent {
                             reporter_.state().overruled.has_value()};
     auto plan = plan_attempt(context, node_, watching);
     plan.site_errors = setup_.site_errors;
+    plan.is_last = !terms_of(setup_.rendezvous, placement_, node_).can_regroup();
     reporter_.publish(event::Started{order.attempt, order.place.first_rank, context.workers,
                                      context.workers_on_machine > 1 && !context.env.contains("OMP_NUM_THREADS")});
     if (reporter_.state().attempts == 1) hint_at_an_unused_store(context);
@@ -419,7 +420,7 @@ class Agent {
   }
 
   void preload() {
-    if (setup_.node.workers.preload.empty() || ending_) return;
+    if (!setup_.node.workers.preload || ending_) return;
     const int workers_here = node_.size().local_world_size * setup_.local.count;
     preloader_.prepare(node_.inventory().python.executable,
                        shared_environment(node_.variables().env(), node_.inventory(), workers_here));

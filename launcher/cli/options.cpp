@@ -57,7 +57,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"no-python", torchrun, entrypoint, "", "SCRIPT is a program"},
     {"run-path", torchrun, entrypoint, "", "Run SCRIPT with runpy.run_path"},
     {"exec", ours, entrypoint, "", "After the checks, become SCRIPT, which starts its own workers"},
-    {"preload", ours, entrypoint, "MODULE,...", "Import these during the checks, and fork the workers from there"},
+    {"preload", ours, entrypoint, "MODULE,...|off", "Fork the workers once these are imported (default: the script's first safe imports)"},
     {"numa-binding", torchrun_no_pet, entrypoint, "MODE", "node, socket, exclusive or core-complex"},
     {"virtual-local-rank", torchrun, entrypoint, "", "Give each worker LOCAL_RANK=0 and one visible GPU"},
     {"signals-to-handle", torchrun, entrypoint, "LIST", "Signals that stop the job (SIGTERM,SIGINT,SIGHUP,SIGQUIT)"},

@@ -233,17 +233,19 @@ Launch read_launch(const Lookup& given, const WorkerSettings& settings) {
   return given.on("no-python") || names_a_program ? Launch::program : Launch::script;
 }
 
-void read_preload(const Given& modules, WorkerSettings& settings, Strings& warnings) {
-  const auto names = split_list(modules.value, ',');
+bool is_off(const Given& given) { return lower(trim(given.value)) == "off"; }
+
+std::optional<Strings> read_preload(const Given* modules, const WorkerSettings& settings, Strings& warnings) {
+  if (modules != nullptr && is_off(*modules)) return std::nullopt;
+  const auto names = modules != nullptr ? split_list(modules->value, ',') : Strings();
   for (const auto& name : names) {
-    if (!is_variable_name(replace_all(name, ".", "_"))) reject(modules, text("'{}' is not a module's name", name));
+    if (!is_variable_name(replace_all(name, ".", "_"))) reject(*modules, text("'{}' is not a module's name", name));
   }
   const bool has_python_options = !settings.entrypoint.empty() && settings.entrypoint.front().starts_with('-');
-  if ((settings.launch == Launch::script && !has_python_options) || settings.launch == Launch::module) {
-    settings.preload = names;
-  } else {
-    warnings.emplace_back("--preload has no effect: it is for a script, or a module with --module");
-  }
+  const bool is_source = (settings.launch == Launch::script && !has_python_options) || settings.launch == Launch::module;
+  if (is_source && !settings.exec) return names;
+  if (modules != nullptr) warnings.emplace_back("--preload has no effect: it is for a script, or a module with --module");
+  return std::nullopt;
 }
 
 WatchLevel to_watch_level(const Given& given) {
@@ -263,8 +265,7 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   settings.launch = read_launch(given, settings);
   if (all.rendezvous.get_nodes || all.mode != Mode::run || settings.exec) settings.per = WorkersPer::gpu_if_any;
   if (const auto* count = given.even_if_empty("nproc-per-node")) read_worker_count(*count, settings);
-  if (const auto* modules = given("preload"); modules != nullptr && all.mode == Mode::run)
-    read_preload(*modules, settings, all.warnings);
+  if (all.mode == Mode::run) settings.preload = read_preload(given("preload"), settings, all.warnings);
   if (const auto* watch = given("watch")) settings.watch = to_watch_level(*watch);
   // After a flag, it may be that flag's value.
   if (const auto& words = settings.entrypoint; words.size() > 1 && !words.back().empty() &&
@@ -346,7 +347,8 @@ void refuse_supervision_with_exec(const Lookup& given, const Settings& settings)
     const auto* option = given(name);
     if (option == nullptr || option->source == Source::pet_variable) continue;
     const bool is_default = has(Strings{"max-restarts", "redirects", "tee"}, name) && option->value == "0";
-    if (is_default || (find_option(name)->is_switch() && !to_switch(*option))) continue;
+    const bool is_unused = std::string_view(name) == "preload" && is_off(*option);
+    if (is_default || is_unused || (find_option(name)->is_switch() && !to_switch(*option))) continue;
     reject(*option, "this needs a launcher that stays to supervise the workers, so it cannot be used with --exec");
   }
   if (settings.rendezvous.nodes.min != settings.rendezvous.nodes.max) {

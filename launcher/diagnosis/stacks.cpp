@@ -21,7 +21,7 @@ Frames frames_of_thread(std::string_view dump, std::string_view heading) {
       frames.push_back(std::move(*frame));
     }
   }
-  const auto is_ours = [](const Frame& frame) { return contains(frame.file, "gpulaunch_preload"); };
+  const auto is_ours = [](const Frame& frame) { return frame.file.ends_with(" preload_worker>"); };
   frames.erase(std::ranges::find_if(frames, is_ours), frames.end());
   return reversed(frames);
 }

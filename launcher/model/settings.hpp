@@ -67,7 +67,8 @@ struct WorkerSettings {
   Strings entrypoint;
   Launch launch = Launch::script;
   std::string python;  // when the command names one
-  Strings preload;
+  // The modules that --preload lists. Empty for those that the script's text allows; nothing for no preloading.
+  std::optional<Strings> preload;
   bool exec = false;
   WorkersPer per = WorkersPer::number;
   int count = 1;

@@ -136,7 +136,7 @@ void Discovery::start_neighbour_probe(const Environment& env) {
                          NeighboursQuery{placement_.task_group, index, count, settings_.checks.timeout_seconds}, env);
 }
 
-Async<Discovered> Discovery::run(Environment env) {
+Async<Discovered> Discovery::run(Environment env, std::function<void(const Discovered&)> meanwhile) {
   Discovered found;
   const auto system = launch("system", system_query(settings_, placement_), env);
   const GpuQuery query{settings_.checks.timeout_seconds / 2, settings_.job.command != Mode::env};
@@ -145,6 +145,7 @@ Async<Discovered> Discovery::run(Environment env) {
     driver_->may_stay = query.hold_driver;
   }
   co_await read_system(system, found);
+  meanwhile(found);
   if (driver_) co_await read_gpus(env, found);
   for (const auto& gpu : found.inventory.gpus)
     found.resources.gpus.push_back({gpu.uuid.empty() ? gpu.pci_address : gpu.uuid, gpu.selector});

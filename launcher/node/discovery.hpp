@@ -23,7 +23,8 @@ class Discovery {
 
   // Lets the host's other tasks find this one, however long it then takes to be ready.
   void start_neighbour_probe(const Environment& env);
-  Async<Discovered> run(Environment env);
+  // `meanwhile` gets all but the GPUs, which take longer.
+  Async<Discovered> run(Environment env, std::function<void(const Discovered&)> meanwhile);
   // All but the GPUs, on which the job's size rests. Nothing when the probe gives no answer.
   Async<std::optional<Inventory>> read_again(Inventory known, Environment env);
   Scope& probes() { return probes_; }

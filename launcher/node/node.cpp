@@ -107,7 +107,8 @@ void Node::keep_for_good(Findings findings) {
 
 Async<> Node::discover() {
   const auto started = Clock::now();
-  auto found = co_await discovery_.run(variables().env());
+  const std::function<void(const Discovered&)> meanwhile = [this](const Discovered& first) { guess_size(first); };
+  auto found = co_await discovery_.run(variables().env(), meanwhile);
   inventory_ = std::move(found.inventory);
   problem_ = found.problem;
   found.resources.cpus = static_cast<int>(allowed_cpus().size());
@@ -126,6 +127,18 @@ Async<> Node::discover() {
   if (local_.index == 0) append(found.findings, placement_.findings);
   keep_for_good(std::move(found.findings));
   log::debug(text("{}: discovery took {:.3f} s", info_.host, to_seconds(Clock::now() - started)));
+}
+
+// So that imports can begin while the driver starts. They begin again if the guess was wrong.
+void Node::guess_size(const Discovered& first) {
+  if (first.problem) return;
+  inventory_ = first.inventory;
+  Resources resources{listed_gpus(variables().env(), false)};
+  if (!variables().env().contains("CUDA_VISIBLE_DEVICES")) resources.gpus.resize(inventory_.nvidia.device_nodes);
+  resources.cpus = static_cast<int>(allowed_cpus().size());
+  resources.is_jax = inventory_.python.jax;
+  size_ = size_node(settings_.workers, placement_, local_, resources);
+  on_environment_();
 }
 
 void Node::take_share(const Discovered& found) {

@@ -78,6 +78,7 @@ class Node {
  private:
   Async<> prepare();
   Async<> discover();
+  void guess_size(const Discovered& first);
   void take_share(const Discovered& found);
   void fit_workers();
   Async<> inspect();

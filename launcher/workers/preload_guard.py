@@ -1,12 +1,14 @@
-"""Watches a worker's own imports of the preloaded modules, for changes that the script's text did not show."""
+"""Preloads the modules that --preload lists, and watches each worker for changes that the script's text hid."""
 
 from __future__ import annotations
 
 import os
 import sys
-from typing import Callable
+from typing import Any, Callable
 
 from preload_imports import WORKING_DIRECTORY, Imports, Patches, assign, globals_of, watch_imports
+from preload_state import State
+from preload_text import foresee_conflict
 
 
 def surroundings() -> dict[str, str]:
@@ -84,3 +86,43 @@ class Guard:
 
 def say(words: str) -> None:
     os.write(2, os.fsencode(f"gpulaunch: --preload: {words}\n"))
+
+
+class Listed:
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.names: list[str] = given["modules"]
+        self.imports, self.patches = Imports(given["read_by_libraries"]), Patches()
+        self.state = State(self.imports, self.patches)
+
+    def make_imports(self) -> None:
+        imports, script = self.imports, sys.argv[0]
+        if script != "-m" and (not os.path.isfile(script) or script.endswith((".pyc", ".pyz", ".zip"))):
+            imports.problem = f"{script} is not a Python source file"
+            return
+        environment = dict(os.environ)
+        self.state.watch()
+        watch_imports(self.patches, lambda names: imports.current.imports.update(names))
+        try:
+            for name in self.names:
+                __import__(name)
+        finally:
+            self.patches.undo(copies_in=imports.modules)
+        imports.final_path = list(sys.path)
+        imports.modules = {name: module for name, module in imports.modules.items() if name in sys.modules}
+        imports.take_back_assignments(environment)
+        self.state.conclude(script)
+        self.state.remove_temporaries()
+        imports.problem = imports.problem or foresee_conflict(imports, self.names, sys.argv)
+
+    def summary(self) -> str:
+        return ", ".join(self.names)
+
+    def staleness(self) -> str:
+        """The user has chosen to keep them across restarts."""
+        return ""
+
+    def serve(self, fork_workers: Callable[[], None]) -> None:
+        """Returns only in a worker."""
+        self.make_imports()
+        fork_workers()
+        Guard(self.imports, self.state.seedings).start()

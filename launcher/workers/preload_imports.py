@@ -12,22 +12,12 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, Callable, Container, Iterable, Iterator
 
+from preload_plan import EXAMINED, is_installed, is_standard
+
 BOOTSTRAP: Any = sys.modules["_frozen_importlib"]
 # No variable can have this name.
 WORKING_DIRECTORY = "="
-# What these draw, list and register as they are imported was examined, and does not tell one process from another.
-# Those that go through the whole environment look for names that start with their own.
-EXAMINED = {"datasets", "filelock", "fsspec", "multiprocess", "numpy", "sympy", "torch", "tqdm", "transformers"}
-EXAMINED |= {"joblib", "psutil", "scipy"}
-
-
-def is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file
-
-
-def is_standard(file: str) -> bool:
-    is_ours = file.startswith(("<frozen ", "<gpulaunch ")) or file in ("built-in", "frozen")
-    return is_ours or (file.startswith(os.path.dirname(os.__file__) + "/") and not is_installed(file))
+INHERITED = object()
 
 
 @functools.lru_cache(maxsize=None)
@@ -80,7 +70,10 @@ class Patches:
             return result
 
         patch = functools.wraps(original)(call) if isinstance(original, FunctionType) else StandIn(original, call)
-        self.made.append((owner, name, original, patch))
+        self.replace(owner, name, patch)
+
+    def replace(self, owner: Any, name: str, patch: Any) -> None:
+        self.made.append((owner, name, vars(owner).get(name, INHERITED), patch))
         setattr(owner, name, patch)
 
     def undo(self, copies_in: Iterable[str] = ()) -> None:
@@ -88,8 +81,10 @@ class Patches:
         made, self.made = self.made, []
         for owner, name, original, patch in reversed(made):
             if getattr(owner, name) is patch:
-                setattr(owner, name, original)
-        originals = {id(patch): original for _, _, original, patch in made}
+                delattr(owner, name) if original is INHERITED else setattr(owner, name, original)
+        # From the first patch of each, as a function may be watched twice.
+        first = {(id(owner), name): original for owner, name, original, _ in reversed(made)}
+        originals = {id(patch): first[id(owner), name] for owner, name, was, patch in made if was is not INHERITED}
         for names in map(globals_of, copies_in):
             if not originals.keys().isdisjoint(map(id, names.values())):
                 names.update({name: originals[id(value)] for name, value in names.items() if id(value) in originals})
@@ -174,6 +169,7 @@ class Imports:
         # What a module did that the script could undo or see too early. A worker does it at its own import.
         self.assignments: list[tuple[str, str, str | None]] = []
         self.problem = ""
+        self.on_look_up: Callable[[str], None] = lambda _: None
         self.stack = [Module("", "")]
         self.libraries = set(loaded_libraries())
 
@@ -194,6 +190,9 @@ class Imports:
             on_switch(ran, runs)
 
         def load_module(spec: importlib.machinery.ModuleSpec) -> Any:
+            # A worker may be forked within an import.
+            if not patches.made:
+                return load(spec)
             module = self.modules[spec.name] = Module(spec.name, spec.origin or "")
             self.current.imports.add(spec.name)
             switch(self.current, module)
@@ -201,12 +200,11 @@ class Imports:
             try:
                 return load(spec)
             finally:
-                switch(module, self.stack[-2])
+                if patches.made:
+                    switch(module, self.stack[-2])
                 self.stack.pop()
 
-        patches.made.append((BOOTSTRAP, "_load_unlocked", load, load_module))
-        BOOTSTRAP._load_unlocked = load_module
-        watch_imports(patches, lambda names: self.current.imports.update(names))
+        patches.replace(BOOTSTRAP, "_load_unlocked", load_module)
         environment = type(os.environ)
         patches.before(environment, "__getitem__", self.note_look_up)
         patches.before(environment, "__iter__", self.note_listing)
@@ -219,6 +217,7 @@ class Imports:
         # items() looks up every name, which note_listing has dealt with.
         if sys._getframe(2).f_code.co_name != "__iter__":
             self.current.variables.add(os.fsdecode(name))
+            self.on_look_up(os.fsdecode(name))
 
     def note_listing(self, _: object) -> None:
         frame = sys._getframe()
@@ -232,6 +231,10 @@ class Imports:
 
     def note_assignment(self, _: object, name: str | bytes, value: str | bytes | None = None) -> None:
         self.assignments.append((self.current.name, os.fsdecode(name), None if value is None else os.fsdecode(value)))
+
+    def take_back_assignments(self, environment: dict[str, str]) -> None:
+        for _, name, _ in self.assignments:
+            assign(name, environment.get(name))
 
     def note_directory(self, _: str) -> None:
         if not self.current.is_examined:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -13,12 +14,14 @@ import shutil
 import stat
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from types import ModuleType
 from typing import Any, Callable
 
-from preload_imports import Imports, Module, Patches, globals_of, is_standard
+from preload_imports import Imports, Module, Patches, globals_of
+from preload_plan import is_standard
 
 DRAWS = "draws a random value as it is imported, which all workers would share"
 REMOVERS = {"remove", "removedirs", "rmdir", "rmtree", "unlink"}
@@ -68,11 +71,17 @@ def open_files() -> set[str]:
     return files
 
 
-def has_children() -> bool:
-    try:
-        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
-    except ChildProcessError:
-        return False
+def children() -> set[int]:
+    pids: set[int] = set()
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/children") as listing:
+            pids.update(map(int, listing.read().split()))
+    return pids
+
+
+def has_started_cuda(maps: str) -> bool:
+    end = maps.find("\n", maps.find("/libcuda.so")) if "/libcuda.so" in maps else 0
+    return bool(end) and ctypes.CDLL(maps[:end].rsplit(None, 1)[1]).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def instances_under(roots: list[dict[str, Any]], kind: type) -> list[Any]:
@@ -107,7 +116,9 @@ class Generator:
 class State:
     def __init__(self, imports: Imports, patches: Patches) -> None:
         self.imports, self.patches = imports, patches
-        self.files_before = open_files()
+        self.own_files: set[str] = set()
+        self.own_children: set[int] = set()
+        self.searched: set[str] = set()  # for torch's generators
         self.shared: dict[str, Generator] = {}  # the global ones, by module
         self.unseeded: dict[int, tuple[random.Random, object]] = {}
         self.being_seeded: random.Random | None = None
@@ -119,6 +130,9 @@ class State:
         self.temporaries: list[tuple[str, Module]] = []
         self.seedings: list[tuple[str, Callable[[], object]]] = []
 
+    def watch(self) -> None:
+        imports, patches, self.own_files = self.imports, self.patches, open_files()
+        imports.watch(patches, self.on_switch)
         self.share(
             "random", Generator(random.getstate, random.getstate, random.setstate, random.seed), [random], "seed"
         )
@@ -226,26 +240,43 @@ class State:
         if words & REMOVERS and not is_tempfiles and not self.imports.current.is_examined:
             self.imports.object_to("removes files at exit, and a restart would not make them again")
 
-    def conclude(self, script: str) -> None:
-        """Once the imports are over, and the patches undone."""
-        object_to = self.imports.object_to
+    def remove_temporaries(self) -> None:
+        """No worker will use them, and the agent kills this process before it can clean up."""
+        for path, _ in self.temporaries:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+
+    def reap_own_children(self) -> None:
+        while self.own_children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self.own_children.pop(), 0)
+
+    def passing_obstacle(self) -> str:
+        """What the process holds at this moment that a fork would share or lose. Empty if nothing."""
+        with open("/proc/self/maps", errors="replace") as file:
+            maps = file.read()
+        if has_started_cuda(maps):
+            return "a module started CUDA"
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            return f"a module started the thread {thread.name}"
         for path, module in self.temporaries:
             if os.path.lexists(path):
-                object_to(f"made {os.fsdecode(path)}, which all workers would share", module)
-                # No worker will use it, and the agent kills this process before it can clean up.
-                with contextlib.suppress(OSError):
-                    shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
-        for file in sorted(open_files() - self.files_before):
-            object_to(f"left {file} open, which all workers would share")
-        with open("/proc/self/maps") as maps:
-            if any(" rw-s " in line and "/dev/nvidia" not in line for line in maps):
-                object_to("made shared memory or a lock between processes, which all workers would share")
-        if has_children():
-            object_to("started a process")
+                return f"{module.name} made {os.fsdecode(path)}, which all workers would share"
+        for name in sorted(open_files() - self.own_files):
+            return f"a module left {name} open, which all workers would share"
+        if " rw-s " in maps and any(" rw-s " in line and "/dev/nvidia" not in line for line in maps.splitlines()):
+            return "a module made shared memory or a lock between processes, which all workers would share"
+        return "a module started a process" if children() - self.own_children else ""
+
+    def conclude(self, script: str) -> None:
+        """Wherever workers might be forked."""
+        object_to = self.imports.object_to
+        self.imports.problem = self.imports.problem or self.passing_obstacle()
         for module in self.pid_takers.values():
             files = [module.file, *filter(os.path.isfile, [script])]
             if not module.file.endswith(".py") or not is_pid_only_compared(files):
                 object_to("keeps its pid, which would not be a worker's", module)
+        self.pid_takers, self.seedings = {}, []
         for generator in self.shared.values():
             if generator.seeder:
                 # Seeding reaches further than the saved state: to the GPUs' generators, for torch.
@@ -279,7 +310,11 @@ class State:
 
     def find_torch_generators(self, torch: Any) -> None:
         """A new one always has the same seed. One from seed() has 64 bits, and cannot be told from a chosen one."""
-        users = [m for m in self.imports.modules.values() if not m.is_examined and "torch" in m.imports]
+        new = [m for m in self.imports.modules.values() if not m.is_examined and m.name not in self.searched]
+        self.searched.update(module.name for module in new if module not in self.imports.stack)
+        users = [
+            m for m in new if any(value is torch or value is torch.Generator for value in globals_of(m.name).values())
+        ]
         for item in instances_under([globals_of(module.name) for module in users], torch.Generator) if users else ():
             seed = item.initial_seed()
             is_random = is_from_clock(seed) or (seed >= 2**32 and seed != TORCH_DEFAULT_SEED)

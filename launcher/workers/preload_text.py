@@ -14,15 +14,8 @@ import pathlib
 import sys
 from typing import Any, Iterable, Iterator
 
-from preload_imports import (
-    WORKING_DIRECTORY,
-    Imports,
-    absolute_name,
-    globals_of,
-    is_installed,
-    is_standard,
-    with_parents,
-)
+from preload_imports import WORKING_DIRECTORY, Imports, absolute_name, globals_of, with_parents
+from preload_plan import is_installed, is_standard
 
 # Bytes to read of each installed package that the user's code imports. The rest is left to the guard in the worker.
 BUDGET = 200_000

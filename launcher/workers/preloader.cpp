@@ -4,16 +4,22 @@
 #include <sys/socket.h>
 
 #include <boost/asio/read_until.hpp>
+#include <csignal>
 #include <cstring>
 
 #include "launcher/base/log.hpp"
 #include "launcher/base/ranges.hpp"
+#include "launcher/diagnosis/stacks.hpp"
 #include "launcher/process/probe.hpp"
 #include "scripts/preload_guard_py.hpp"
 #include "scripts/preload_imports_py.hpp"
+#include "scripts/preload_plan_py.hpp"
 #include "scripts/preload_py.hpp"
+#include "scripts/preload_server_py.hpp"
 #include "scripts/preload_state_py.hpp"
+#include "scripts/preload_steps_py.hpp"
 #include "scripts/preload_text_py.hpp"
+#include "scripts/preload_worker_py.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -22,6 +28,7 @@ namespace {
 constexpr const char* preload_bootstrap =
     "exec(compile(__import__('os').environ.pop('GPULAUNCH_PRELOADER'), 'gpulaunch_preload', 'exec'), {})";
 constexpr auto fork_time = 30s;
+constexpr auto stack_time = 200ms;
 
 // How the names of variables start that native libraries read as they load, where Python cannot see the look-up.
 Strings read_by_libraries() {
@@ -35,13 +42,20 @@ bool is_read_at_load(const std::string& name) {
   return std::ranges::any_of(starts, [&](const std::string& start) { return name.starts_with(start); });
 }
 
-// What preload.py needs besides its own source. A module comes after those that it imports.
-std::string preload_parts() {
+// How the names of variables start that tell workers or attempts apart.
+Strings workers_variables() {
+  return {"RANK",   "WORLD_SIZE", "LOCAL_RANK",  "LOCAL_WORLD_SIZE", "GROUP_RANK",       "GROUP_WORLD_SIZE",
+          "ROLE_",  "MASTER_",    "TORCHELASTIC_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS"};
+}
+
+// preload.py's other files. Each comes after those that it imports.
+Json preload_parts() {
   const auto part = [](std::string_view name, std::string_view source) { return Json::array({name, source}); };
-  const auto modules = Json::array(
-      {part("preload_imports", embedded::preload_imports_py()), part("preload_state", embedded::preload_state_py()),
-       part("preload_text", embedded::preload_text_py()), part("preload_guard", embedded::preload_guard_py())});
-  return Json{{"modules", modules}, {"read_by_libraries", read_by_libraries()}}.dump();
+  return Json::array(
+      {part("preload_plan", embedded::preload_plan_py()), part("preload_imports", embedded::preload_imports_py()),
+       part("preload_state", embedded::preload_state_py()), part("preload_text", embedded::preload_text_py()),
+       part("preload_guard", embedded::preload_guard_py()), part("preload_worker", embedded::preload_worker_py()),
+       part("preload_steps", embedded::preload_steps_py()), part("preload_server", embedded::preload_server_py())});
 }
 
 // Empty when none did.
@@ -71,18 +85,45 @@ struct Preloader::Interpreter {
   Interpreter(Loop& loop, Fd socket, Environment variables)
       : control(loop, socket.release()), env(std::move(variables)) {}
 
+  void take(const Json& answer) {
+    problem = answer.value("problem", "");
+    staleness = answer.value("staleness", "");
+    looked_up = answer.value("variables", Strings());
+    has_answered = has_imported = true;
+    if (const auto summary = answer.value("summary", ""); !summary.empty() && problem.empty())
+      log::debug(text("preloading took {:.3f} s: {}", to_seconds(Clock::now() - started), summary));
+  }
+
+  [[nodiscard]] std::string whereabouts() const {
+    for (const auto& line : split(stack, '\n')) {
+      if (const auto frame = parse_frame(line); frame && !frame->file.starts_with('<'))
+        return text(", at {}:{}", frame->file, frame->line);
+    }
+    return "";
+  }
+
   asio::posix::stream_descriptor control;
   Environment env;
   CapturedOutput output;
   CapturedOutput errors;
   std::optional<Child> process;
-  bool has_answered = false;
+  Instant started = Clock::now();
+  bool has_imported = false;
+  bool has_answered = false;  // our last question
   std::string problem;
-  Strings looked_up;
+  std::string staleness;
+  std::string stack;
+  // Until it says, those that choose the GPUs are likely.
+  Strings looked_up{"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"};
 };
 
-Preloader::Preloader(Loop& loop, Reaper& reaper, const WorkerSettings& settings)
-    : loop_(loop), reaper_(reaper), settings_(settings) {}
+Preloader::Preloader(Loop& loop, Reaper& reaper, const WorkerSettings& settings, const CheckSettings& checks,
+                     const OutputSettings& output)
+    : loop_(loop),
+      reaper_(reaper),
+      settings_(settings),
+      output_(output),
+      patience_(from_seconds(checks.timeout_seconds)) {}
 
 Preloader::~Preloader() = default;
 
@@ -91,63 +132,121 @@ void Preloader::end() {
   if (interpreter_) std::exchange(interpreter_, nullptr)->process.reset();
 }
 
-bool Preloader::is_running() const { return interpreter_->process && !interpreter_->process->status(); }
+void Preloader::retire() {
+  if (interpreter_ && interpreter_->has_imported) end();
+}
 
 void Preloader::prepare(const std::string& python, const Environment& env) {
-  if (settings_.preload.empty() || has_declined_ || python.empty()) return;
-  if (interpreter_) {
-    const bool was_killed = !is_running() && interpreter_->has_answered && interpreter_->problem.empty();
-    if (!was_killed && changed_variable(interpreter_->env, env, interpreter_->looked_up).empty()) return;
-    interpreter_->process.reset();
-  }
+  if (has_declined_ || python.empty()) return;
+  python_ = python;
+  env_ = env;
+  if (!interpreter_ || !changed_variable(interpreter_->env, env, interpreter_->looked_up).empty()) launch();
+}
+
+void Preloader::launch() {
+  end();
   auto [ours, theirs] = make_socket_pair();
-  interpreter_ = std::make_shared<Interpreter>(loop_, std::move(ours), env);
-  Command command{{python, "-u", "-c", preload_bootstrap, join(settings_.preload, ",")},
-                  env,
+  interpreter_ = std::make_shared<Interpreter>(loop_, std::move(ours), env_);
+  Command command{{python_, "-u", "-c", preload_bootstrap},
+                  env_,
                   theirs.get(),
                   interpreter_->output.descriptor(),
                   interpreter_->errors.descriptor()};
   if (settings_.launch == Launch::module) command.argv.emplace_back("-m");
   append(command.argv, settings_.entrypoint);
+  const bool is_direct = output_.tee.selects_none() && output_.redirects.selects_none();
+  const Json given{{"parts", preload_parts()},
+                   {"modules", settings_.preload.value_or(Strings())},
+                   {"python", python_},
+                   {"terminals", {is_direct && ::isatty(STDOUT_FILENO) != 0, is_direct && ::isatty(STDERR_FILENO) != 0}},
+                   {"read_by_libraries", read_by_libraries()},
+                   {"workers_variables", workers_variables()}};
   command.env["GPULAUNCH_PRELOADER"] = embedded::preload_py();
-  command.env["GPULAUNCH_PRELOADER_PARTS"] = preload_parts();
+  command.env["GPULAUNCH_PRELOADER_PARTS"] = dump_json(given);
   interpreter_->process.emplace(reaper_, command, [] {});
+  log::debug(text("preloading has begun, in pid {}", interpreter_->process->pid()));
   start(loop_, hear(interpreter_, reaper_.changes()));
 }
 
+// Its lines are answers, or a stack that we asked for.
 Async<> Preloader::hear(std::shared_ptr<Interpreter> interpreter, Condition& changed) {
-  std::string line;
-  ErrorCode error;
-  co_await asio::async_read_until(interpreter->control, asio::dynamic_buffer(line), '\n', into(error));
-  if (error) {
-    interpreter->problem = "the import failed: " + interpreter->errors.text();
-  } else {
-    const auto answer = parse_json(line);
-    interpreter->problem = answer.at("problem").get<std::string>();
-    interpreter->looked_up = answer.at("variables").get<Strings>();
+  std::string heard;
+  for (ErrorCode error; !error; changed.notify()) {
+    const auto size = co_await asio::async_read_until(interpreter->control, asio::dynamic_buffer(heard), '\n', into(error));
+    if (const auto answer = Json::parse(heard.substr(0, size), nullptr, false); answer.is_object()) {
+      interpreter->take(answer);
+    } else {
+      interpreter->stack += heard.substr(0, size);
+    }
+    heard.erase(0, size);
   }
-  interpreter->has_answered = true;
+  if (!interpreter->has_imported) interpreter->problem = "the import failed: " + interpreter->errors.text();
+  interpreter->staleness = "the preloading Python has ended";
+  interpreter->has_answered = interpreter->has_imported = true;
   changed.notify();
 }
 
 bool Preloader::decline(const std::string& why) {
-  log::warn("--preload has no effect, and the workers start the ordinary way: " + why);
+  if (settings_.preload.value_or(Strings()).empty()) {
+    log::debug("nothing is preloaded, and the workers start the ordinary way: " + why);
+  } else {
+    log::warn("--preload has no effect, and the workers start the ordinary way: " + why);
+  }
   has_declined_ = true;
   end();
   return false;
 }
 
-Async<bool> Preloader::can_fork(std::vector<Command> commands, const bool& cancelled) {
-  while (interpreter_ && !interpreter_->has_answered && !cancelled) co_await reaper_.changes().wait();
-  if (!interpreter_ || cancelled) co_return false;
-  if (!interpreter_->problem.empty()) co_return decline(interpreter_->problem);
+// A slow import goes on, for the next attempt. Ordinary workers then stall as it does, where the watch can see them.
+Async<bool> Preloader::await_answer(const bool& cancelled) {
+  const auto since = Clock::now();
+  const auto is_awaited = [&] { return interpreter_ && !interpreter_->has_answered && !cancelled; };
+  for (const auto time : {patience_ / 4, patience_ / 2, patience_}) {
+    while (is_awaited() && Clock::now() < since + time) co_await reaper_.changes().wait(since + time);
+    if (!is_awaited()) break;
+    interpreter_->stack.clear();
+    if (interpreter_->process) interpreter_->process->signal(SIGURG);
+    co_await pause_for(loop_, stack_time);
+    if (!is_awaited()) break;
+    const auto where = interpreter_->whereabouts();
+    log::info(time == patience_
+                  ? text("preloading has not ended within --check-timeout{}, so the workers start the ordinary way", where)
+                  : text("waiting, {:.0f} s so far: preloading is still in an import{}", to_seconds(time), where));
+  }
+  co_return interpreter_ && interpreter_->has_answered && !cancelled;
+}
+
+std::string Preloader::obstacle_in(std::vector<Command> commands) const {
+  if (!interpreter_->problem.empty()) return interpreter_->problem;
+  if (!interpreter_->staleness.empty()) return interpreter_->staleness;
   for (auto& command : commands) {
+    // Libraries size their pools of threads as they load, and their memory stays where it was first touched.
+    if (!command.cpus.empty() && settings_.preload == Strings()) return "--numa-binding must come before the imports";
     // Each worker gets its own as it starts.
     command.env["TORCHELASTIC_ERROR_FILE"] = "";
     const auto name = changed_variable(interpreter_->env, command.env, interpreter_->looked_up);
-    if (!name.empty()) co_return decline(text("{} is read at import, and the workers get another value", name));
+    if (!name.empty()) return text("{} is read at import, and the workers get another value", name);
   }
-  co_return true;
+  return "";
+}
+
+Async<bool> Preloader::can_fork(std::vector<Command> commands, const bool& cancelled) {
+  if (interpreter_ && interpreter_->has_answered && interpreter_->problem.empty() && interpreter_->staleness.empty()) {
+    interpreter_->has_answered = false;
+    ::send(interpreter_->control.native_handle(), "?", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+  bool has_answer = co_await await_answer(cancelled);
+  if (has_answer && interpreter_->problem.empty()) {
+    const auto name = changed_variable(interpreter_->env, env_, interpreter_->looked_up);
+    if (const auto why = name.empty() ? interpreter_->staleness : name + " has changed"; !why.empty()) {
+      log::debug("preloading again: " + why);
+      launch();
+      has_answer = co_await await_answer(cancelled);
+    }
+  }
+  if (!has_answer) co_return false;
+  const auto obstacle = obstacle_in(std::move(commands));
+  co_return obstacle.empty() || decline(obstacle);
 }
 
 Async<bool> Preloader::fork(Command command, std::function<void(pid_t)> adopt) {

@@ -46,9 +46,12 @@ Async<> Workers::supervise() {
     logs.emplace(plan_.names.size());
   }
   co_await watch_.install(collect(plan_.names, &WorkerName::rank));
+  // The wait for the imports has its own limit, and is no hang.
+  tell_.progress({.attempt = plan_.attempt});
   forks_ = co_await preloader_.can_fork(plan_.commands, stopping_);
   for (std::size_t i = 0; i < plan_.names.size() && !stopping_; ++i)
     co_await start_worker(plan_.commands[i], plan_.names[i], std::move((*logs)[i]));
+  if (plan_.is_last) preloader_.retire();
 
   watching_.start(keep_watch());
   auto& changes = reaper_.changes();

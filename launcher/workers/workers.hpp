@@ -18,6 +18,7 @@ namespace gpulaunch {
 struct AttemptPlan {
   std::string run_id;
   int attempt = 0;
+  bool is_last = false;  // as far as can be told
   std::vector<WorkerName> names;
   std::vector<Command> commands;
   Duration grace{};
