@@ -38,6 +38,10 @@ void be_rank(const kernels::RankTask& task, const RankLink& link, const Environm
   for (const auto& [name, value] : profiler_variables) ::setenv(name.c_str(), value.c_str(), 1);
   for (const auto& [name, value] : link.nccl_variables) ::setenv(name.c_str(), value.c_str(), 1);
   ::setenv("NCCL_COMM_BLOCKING", "1", 1);
+  // With one hardware queue and not eight, a context is made and destroyed in half the time.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 0);
+  // Loading NCCL's kernels is most of the check.
+  ::setenv("CUDA_BINARY_LOADER_THREAD_COUNT", "4", 0);
   // Groups that are tested at once would all meet at that address.
   ::unsetenv("NCCL_COMM_ID");
   if (const auto parts = split(task.setting, '='); !parts.empty())
