@@ -1,5 +1,8 @@
 #include "launcher/net/listener.hpp"
 
+#include <boost/asio/post.hpp>
+#include <deque>
+
 #include "launcher/base/log.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/base/text.hpp"
@@ -7,6 +10,26 @@
 
 namespace gpulaunch {
 namespace {
+
+constexpr std::size_t most_served_in_a_turn = 32;
+
+// A client that finds the kernel's queue full waits a second, so emptying that comes before serving anyone.
+Async<> serve_burst(Loop& loop, Tcp::acceptor& acceptor, const std::function<void(Tcp::socket)>& serve) {
+  std::deque<Tcp::socket> accepted;
+  while (acceptor.is_open()) {
+    ErrorCode error;
+    while (!error) {
+      auto socket = acceptor.accept(loop, error);
+      if (!error) accepted.emplace_back(std::move(socket));
+    }
+    for (auto left = most_served_in_a_turn; left > 0 && !accepted.empty(); --left) {
+      serve(std::move(accepted.front()));
+      accepted.pop_front();
+    }
+    if (accepted.empty()) break;
+    co_await asio::post(loop, asio::use_awaitable);
+  }
+}
 
 Async<> accept_all(Loop& loop, std::shared_ptr<Tcp::acceptor> acceptor, std::function<void(Tcp::socket)> serve) {
   bool warned = false;
@@ -17,6 +40,7 @@ Async<> accept_all(Loop& loop, std::shared_ptr<Tcp::acceptor> acceptor, std::fun
     if (!acceptor->is_open()) break;
     if (!error) {
       serve(std::move(socket));
+      co_await serve_burst(loop, *acceptor, serve);
       continue;
     }
     if (!std::exchange(warned, true))
@@ -32,6 +56,7 @@ Async<> accept_all(Loop& loop, std::shared_ptr<Tcp::acceptor> acceptor, std::fun
 Listener::Listener(Loop& loop, Fd socket, std::function<void(Tcp::socket)> serve) {
   const auto protocol = contains(local_address(socket), ":") ? Tcp::v6() : Tcp::v4();
   acceptor_ = std::make_shared<Tcp::acceptor>(loop, protocol, socket.release());
+  acceptor_->non_blocking(true);
   start(loop, accept_all(loop, acceptor_, std::move(serve)));
 }
 

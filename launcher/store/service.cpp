@@ -1,5 +1,8 @@
 #include "launcher/store/service.hpp"
 
+#include <sys/epoll.h>
+
+#include "launcher/base/fd.hpp"
 #include "launcher/base/log.hpp"
 #include "launcher/base/text.hpp"
 
@@ -9,33 +12,52 @@ namespace {
 // A client that does not read its replies is not read either, once this much is waiting for it.
 constexpr std::size_t reply_backlog = 1U << 20U;
 constexpr std::size_t validation_size = 5;
+// Then the loop has its turn, for the heartbeats.
+constexpr int most_polls_in_a_row = 16;
+constexpr int most_clients_in_a_poll = 64;
 
 }  // namespace
 
 struct StoreService::Client {
-  Client(Loop& loop, store::ClientId number, Tcp::socket connection)
-      : id(number), socket(std::move(connection)), handshake(loop), drained(loop) {}
+  Client(Loop& loop, int epoll, store::ClientId number, Fd connection)
+      : poller(epoll), id(number), socket(std::move(connection)), handshake(loop) {}
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  // A child that has not reached its exec would keep it in the epoll.
+  ~Client() { ::epoll_ctl(poller, EPOLL_CTL_DEL, socket.get(), nullptr); }
 
-  void close() {
-    ErrorCode ignored;
-    socket.close(ignored);
+  [[nodiscard]] bool is_backed_up() const { return output.size() - sent > reply_backlog; }
+
+  bool update_interest() {
+    const std::uint32_t wanted = (is_backed_up() ? 0U : EPOLLIN) | (output.empty() && !is_held_up ? 0U : EPOLLOUT);
+    epoll_event event{wanted, {.u64 = id}};
+    const auto before = std::exchange(interest, wanted);
+    return wanted == before ||
+           ::epoll_ctl(poller, before == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, socket.get(), &event) == 0;
   }
 
+  int poller;
   store::ClientId id;
-  Tcp::socket socket;
+  Fd socket;
   Alarm handshake;
-  Condition drained;
+  std::uint32_t interest = 0;
   std::string input;
   std::size_t needed = 1;
   std::string output;
+  std::size_t sent = 0;  // of the output
   bool validated = false;
-  bool idle = true;  // no write is in progress
+  bool is_held_up = false;  // it has requests that waited for its replies to go
 };
 
-StoreService::StoreService(Loop& loop, std::vector<Subnet> allowed) : loop_(loop), allowed_(std::move(allowed)) {}
+StoreService::StoreService(Loop& loop, std::vector<Subnet> allowed)
+    : loop_(loop), allowed_(std::move(allowed)), poller_(loop) {}
 
 void StoreService::reset() {
-  for (const auto& [id, client] : std::exchange(clients_, {})) client->close();
+  clients_.clear();
+  if (!poller_.is_open()) {
+    poller_.assign(checked(::epoll_create1(EPOLL_CLOEXEC), "cannot serve the store"));
+    await_clients();
+  }
   store_ =
       std::make_unique<store::Store>([this](store::ClientId id, std::string_view bytes) { queue_reply(id, bytes); });
   chunk_.resize(64U << 10U);
@@ -60,37 +82,43 @@ void StoreService::serve(Tcp::socket socket, Instant handshake_deadline) {
   if (!store_ || !admits(socket)) return;
   ErrorCode ignored;
   socket.set_option(Tcp::no_delay(true), ignored);
-  socket.non_blocking(true, ignored);
-  const auto client = std::make_shared<Client>(loop_, ++last_id_, std::move(socket));
-  client->handshake.set(handshake_deadline, [raw = client.get()] { raw->close(); });
-  clients_.emplace(client->id, client);
-  start(loop_, read_requests(client));
+  const auto client = std::make_shared<Client>(loop_, poller_.native_handle(), ++last_id_, Fd(socket.release(ignored)));
+  client->handshake.set(handshake_deadline, [fd = client->socket.get()] { ::shutdown(fd, SHUT_RDWR); });
+  if (client->update_interest()) clients_.emplace(client->id, client);
 }
 
-Async<> StoreService::read_requests(std::shared_ptr<Client> client) {
-  while (client->socket.is_open()) {
-    if (client->input.size() < client->needed) {
-      // Thousands of clients sit idle, so each waits with room for a usual request, and they share the rest.
-      std::array<char, 512> first{};
-      ErrorCode error;
-      const auto got = co_await client->socket.async_read_some(asio::buffer(first), into(error));
-      if (error || !client->socket.is_open()) break;
-      client->input.append(first.data(), got);
-      if (got == first.size())
-        client->input.append(chunk_.data(), client->socket.read_some(asio::buffer(chunk_), error));
+void StoreService::await_clients() {
+  poller_.async_wait(asio::posix::descriptor_base::wait_read, [this](const ErrorCode& error) {
+    if (error) return;
+    std::array<epoll_event, most_clients_in_a_poll> events{};
+    for (int polls = 0, count = 1; polls < most_polls_in_a_row && count > 0; ++polls) {
+      count = ::epoll_wait(poller_.native_handle(), events.data(), events.size(), 0);
+      for (int place = 0; place < count; ++place) attend(events[place].data.u64);
     }
-    const bool acceptable = apply_buffered(*client);
-    send_replies();
-    if (!acceptable) break;
-    if (client->output.size() > reply_backlog) co_await client->drained.wait_for(client->idle);
-  }
-  client->close();
-  if (clients_.erase(client->id) > 0) store_->forget(client->id);
+    await_clients();
+  });
+}
+
+void StoreService::attend(store::ClientId id) {
+  auto& client = *clients_.at(id);
+  send(client);
+  const bool stays = (client.is_backed_up() || client.is_held_up || receive(client)) && apply_buffered(client);
+  client.is_held_up = client.input.size() >= client.needed;
+  send_replies();
+  if (stays && client.update_interest()) return;
+  store_->forget(id);
+  clients_.erase(id);
+}
+
+bool StoreService::receive(Client& client) {
+  const auto got = ::recv(client.socket.get(), chunk_.data(), chunk_.size(), MSG_DONTWAIT);
+  if (got > 0) client.input.append(chunk_.data(), got);
+  return got > 0 || (got < 0 && errno == EAGAIN);
 }
 
 bool StoreService::apply_buffered(Client& client) {
   std::string_view rest = client.input;
-  while (rest.size() >= client.needed && client.output.size() <= reply_backlog) {
+  while (rest.size() >= client.needed && !client.is_backed_up()) {
     const auto parsed = store::parse_request(rest);
     const bool validates = parsed.request.operation == store::Operation::validate && parsed.size == validation_size;
     if (!client.validated && !validates) return false;
@@ -119,32 +147,28 @@ bool StoreService::apply_buffered(Client& client) {
 
 void StoreService::queue_reply(store::ClientId id, std::string_view bytes) {
   const auto& client = clients_.at(id);
-  if (client->output.empty()) with_replies_.push_back(client);
+  if (client->output.empty()) with_replies_.push_back(client.get());
   client->output += bytes;
 }
 
 void StoreService::send_replies() {
-  for (const auto& client : with_replies_) {
-    if (!client->idle || client->output.empty()) continue;
-    // Nearly every reply fits the socket's buffer, which saves a trip through the event loop.
-    ErrorCode ignored;
-    client->output.erase(0, client->socket.write_some(asio::buffer(client->output), ignored));
-    if (client->output.empty()) continue;
-    client->idle = false;
-    start(loop_, write_backlog(client));
+  for (auto* client : with_replies_) {
+    send(*client);
+    client->update_interest();
   }
   with_replies_.clear();
 }
 
-Async<> StoreService::write_backlog(std::shared_ptr<Client> client) {
-  ErrorCode error;
-  while (!client->output.empty() && !error) {
-    const auto batch = std::exchange(client->output, {});
-    co_await asio::async_write(client->socket, asio::buffer(batch), into(error));
-  }
-  if (error) client->close();
-  client->idle = true;
-  client->drained.notify();
+// A connection that has failed loses its replies, and is dropped when it is next read.
+void StoreService::send(Client& client) {
+  if (client.output.empty()) return;
+  const auto rest = std::string_view(client.output).substr(client.sent);
+  const auto size = ::send(client.socket.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (size < 0 && errno == EAGAIN) return;
+  client.sent += size < 0 ? rest.size() : size;
+  // Not after every write, which would move a long reply many times over.
+  if (2 * client.sent >= client.output.size()) client.output.erase(0, std::exchange(client.sent, 0));
+  if (client.output.empty() && client.output.capacity() > chunk_.size()) client.output.shrink_to_fit();
 }
 
 }  // namespace gpulaunch

@@ -29,17 +29,21 @@ class StoreService {
   struct Client;
 
   bool admits(const Tcp::socket& socket);
-  Async<> read_requests(std::shared_ptr<Client> client);
+  void await_clients();
+  void attend(store::ClientId id);
+  bool receive(Client& client);
   bool apply_buffered(Client& client);
   void queue_reply(store::ClientId id, std::string_view bytes);
   void send_replies();
-  static Async<> write_backlog(std::shared_ptr<Client> client);
+  void send(Client& client);
 
   Loop& loop_;
   std::vector<Subnet> allowed_;
   std::unique_ptr<store::Store> store_;
+  // An epoll of our own. Asio would try each socket once more than it has data, and calls are most of the cost.
+  asio::posix::stream_descriptor poller_;
   std::unordered_map<store::ClientId, std::shared_ptr<Client>> clients_;
-  std::vector<std::shared_ptr<Client>> with_replies_;
+  std::vector<Client*> with_replies_;
   std::vector<char> chunk_;
   store::ClientId last_id_ = 0;
   bool used_ = false;
