@@ -12,9 +12,9 @@ constexpr double slow_share = 0.06;
 constexpr double recovered_share = 0.03;
 // Below this, a sleep's or a scheduler's own jitter decides.
 constexpr double least_seconds = 0.001;
-// Ranks on one GPU take turns of about 2 ms, and those that wait for the last use theirs up. That has made a healthy
-// rank late by three rounds of turns.
-constexpr double seconds_for_each_gpu_rival = 0.008;
+// Ranks on one GPU take turns, and those that wait for the last use theirs up. A healthy rank can so be late by a round
+// of turns for each of the others.
+constexpr double gpu_turn_seconds = 0.0027;
 // Where work varies, as with uneven batches, a few steps can fall one way by chance. Lateness beyond that variation
 // needs fewer.
 constexpr double steps_against_chance = 30;
@@ -64,7 +64,7 @@ Lateness compare(const RankSummary& rank, const Peers& peers) {
   const auto& pace = rank.pace;
   const double late = std::max(pace.usual_work - peers.usual_work, 0.0);
   Lateness lateness{seconds_of(late), seconds_of(pace.step), pace.gpu_work - peers.gpu_work > late / 2};
-  const double jitter = std::max(least_seconds, seconds_for_each_gpu_rival * rank.gpu_rivals);
+  const double jitter = std::max(least_seconds, gpu_turn_seconds * rank.gpu_rivals * rank.gpu_rivals);
   const double enough = std::max(slow_share * pace.step, jitter * 1e6);
   const double lead = pace.least_work - peers.most_work;
   // While the others only wait, rank 0 saves, evaluates or serves them.
