@@ -23,19 +23,32 @@ void Channel::note_write(const ErrorCode& error) {
   write_failed_ = write_failed_ || (error && error != asio::error::broken_pipe && error != asio::error::would_block);
 }
 
-void Channel::send(std::string_view bytes) {
+void Channel::write(std::string_view bytes) {
   if (!socket_.is_open()) return;
   // Nearly every message fits the socket's buffer, which saves a trip through the event loop.
   ErrorCode error;
-  if (idle_) bytes.remove_prefix(socket_.write_some(asio::buffer(bytes), error));
+  if (idle_ && queued_.empty()) bytes.remove_prefix(socket_.write_some(asio::buffer(bytes), error));
   note_write(error);
   queued_ += bytes;
+}
+
+void Channel::write_frame(std::string_view body) {
+  auto frame = frame::header(body.size() + (seal_ ? Seal::overhead : 0));
+  write(seal_ ? frame.append(seal_->close(body)) : frame.append(body));
+}
+
+void Channel::go_on_writing() {
   if (!queued_.empty() && std::exchange(idle_, false)) start(loop_, write_queued(shared_from_this()));
 }
 
+void Channel::send(std::string_view bytes) {
+  write(bytes);
+  go_on_writing();
+}
+
 void Channel::send_frame(std::string_view body) {
-  auto frame = frame::header(body.size() + (seal_ ? Seal::overhead : 0));
-  send(seal_ ? frame.append(seal_->close(body)) : frame.append(body));
+  write_frame(body);
+  go_on_writing();
 }
 
 Async<> Channel::write_queued(std::shared_ptr<Channel> self) {

@@ -18,6 +18,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Never waits: the bytes are queued, and dropped if the connection is gone.
   void send(std::string_view bytes);
   void send_frame(std::string_view body);
+  // send_frame in two halves. While the loop waits for it, another thread may call the first.
+  void write_frame(std::string_view body);
+  void go_on_writing();
   // Both give nothing once the connection has closed.
   Async<std::optional<std::string>> read_exactly(std::size_t size);
   // Also gives nothing for a frame that is forged, or over the limit in force when its length arrives.
@@ -41,6 +44,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   static Async<> write_queued(std::shared_ptr<Channel> self);
+  void write(std::string_view bytes);
   Async<bool> read_more(std::size_t wanted);
   std::string take(std::size_t size);
   void note_write(const ErrorCode& error);

@@ -76,6 +76,11 @@ constexpr auto to_agent_names = std::to_array<std::string_view>(
 static_assert(to_server_names.size() == std::variant_size_v<message::ToServer>);
 static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
+// Stands for a payload that equals the one before it, as most do among a large job's nodes. It is no JSON.
+constexpr std::string_view same_again = "=";
+// So that a small frame cannot stand for a huge message.
+constexpr std::size_t longest_repeated = 4096;
+
 // In the order in which they follow a message's JSON.
 template <class Message, class Visit>
 void visit_payloads(Message& content, Visit& visit) {
@@ -99,7 +104,12 @@ void visit_payloads(Message& content, Visit& visit) {
 template <class Variant, class Names>
 std::string encode_variant(Variant outgoing, const Names& names) {
   std::string payloads;
-  const auto detach = [&](std::string& payload) { payloads.append(1, '\0').append(std::exchange(payload, {})); };
+  std::string previous;
+  const auto detach = [&](std::string& payload) {
+    const bool repeats = payload == previous && !payload.empty() && payload.size() <= longest_repeated;
+    payloads.append(1, '\0').append(repeats ? same_again : payload);
+    previous = std::exchange(payload, {});
+  };
   std::visit([&](auto& content) { visit_payloads(content, detach); }, outgoing);
   Json json = std::visit(
       []<class Message>(const Message& alternative) {
@@ -129,6 +139,15 @@ Variant decode(const Json& json, const Names& names) {
   }
 }
 
+// In a round, every node says the same but for its payload.
+template <class Variant, class Names>
+Variant decode_remembering(std::string_view head, const Names& names) {
+  if (head.empty() || head.size() > longest_repeated) return decode<Variant>(parse_json(head), names);
+  thread_local std::pair<std::string, Variant> last;
+  if (head != last.first) last = {std::string(head), decode<Variant>(parse_json(head), names)};
+  return last.second;
+}
+
 template <class Variant, class Names>
 Variant read_variant(std::string_view body, const Names& names) {
   const auto next_part = [&] {
@@ -136,8 +155,12 @@ Variant read_variant(std::string_view body, const Names& names) {
     body.remove_prefix(std::min(part.size() + 1, body.size()));
     return part;
   };
-  auto incoming = decode<Variant>(parse_json(next_part()), names);
-  const auto attach = [&](std::string& payload) { payload = next_part(); };
+  auto incoming = decode_remembering<Variant>(next_part(), names);
+  std::string_view previous;
+  const auto attach = [&](std::string& payload) {
+    const auto part = next_part();
+    payload = previous = part == same_again ? previous.substr(0, longest_repeated) : part;
+  };
   std::visit([&](auto& content) { visit_payloads(content, attach); }, incoming);
   return incoming;
 }

@@ -1,6 +1,7 @@
 // Each side opens with a greeting, whose form never changes, and after the handshake sends frames,
 // sealed when there is a token. They are a message's JSON, and then each of its
 // payloads after a NUL, so that the server relays those without reading them. A Ping has its ranks' summaries there.
+// A payload that equals the one before it is not sent again.
 #pragma once
 
 #include <cstdint>

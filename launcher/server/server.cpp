@@ -2,6 +2,7 @@
 
 #include "launcher/base/environment.hpp"
 #include "launcher/base/log.hpp"
+#include "launcher/base/parallel.hpp"
 #include "launcher/net/socket.hpp"
 #include "launcher/protocol/handshake.hpp"
 #include "launcher/protocol/wire.hpp"
@@ -17,10 +18,14 @@ bool is_wildcard(const Fd& listener) {
   return IpAddress::parse(local_address(listener)).value_or(IpAddress()).is_unspecified();
 }
 
-void refuse(Channel& channel, const std::string& reason) {
+void turn_away(Channel& channel, const std::string& reason) {
   log::warn(text("refused a node at {}: {}", channel.peer_address(), reason));
-  channel.send_frame(wire::encode(message::ToAgent(message::Refused{reason})));
   channel.close_at(Clock::now() + closing_time);
+}
+
+void refuse(Channel& channel, const std::string& reason) {
+  turn_away(channel, reason);
+  channel.send_frame(wire::encode(message::ToAgent(message::Refused{reason})));
 }
 
 Async<std::optional<message::ToServer>> next_message(Channel& channel) {
@@ -161,14 +166,14 @@ void Server::perform(Hosted& hosted, Actions actions) {
   const bool is_own = &hosted == own_.get();
   // Under --exec the entrypoint takes this port as soon as any node hears of the end.
   if (is_own && hosted.job.ended()) listeners_.clear();
-  for (auto& step : actions) {
-    if (auto* send = std::get_if<action::Send>(&step)) deliver(hosted, std::move(*send));
+  for (const auto& step : actions) {
     if (is_own && std::holds_alternative<action::JobIsFull>(step)) restrict_to_loopback(hosted);
     if (is_own && std::holds_alternative<action::ResetStore>(step)) store_.reset();
     if (is_own && std::holds_alternative<action::ReleasePort>(step)) listeners_.clear();
     if (is_own && std::holds_alternative<action::LookAtStore>(step))
       hosted.job.take_awaited_keys(store_.awaited_keys());
   }
+  deliver(hosted, std::move(actions));
   if (const auto next = hosted.job.next_tick(); next < hosted.alarm_at) {
     hosted.alarm_at = next;
     hosted.alarm.set(next, [this, &hosted] {
@@ -192,16 +197,26 @@ void Server::retire(Hosted& hosted) {
                    });
 }
 
-void Server::deliver(Hosted& hosted, action::Send send) {
-  const auto found = hosted.links.find(send.to);
-  if (found == hosted.links.end()) return;
-  auto& channel = *found->second.channel;
-  if (std::holds_alternative<message::Lead>(send.message)) channel.limit_frames(wire::max_leader_frame);
-  if (const auto* refusal = std::get_if<message::Refused>(&send.message)) {
-    refuse(channel, refusal->reason);
-  } else {
-    channel.send_frame(wire::encode(std::move(send.message)));
+// Telling every node of a large job is most of the server's work, so its cores share that.
+void Server::deliver(Hosted& hosted, Actions actions) {
+  std::vector<std::pair<Channel*, std::vector<message::ToAgent*>>> batches;
+  std::unordered_map<MemberId, std::size_t> places;
+  for (auto& step : actions) {
+    auto* send = std::get_if<action::Send>(&step);
+    const auto found = send != nullptr ? hosted.links.find(send->to) : hosted.links.end();
+    if (found == hosted.links.end()) continue;
+    auto& channel = *found->second.channel;
+    if (std::holds_alternative<message::Lead>(send->message)) channel.limit_frames(wire::max_leader_frame);
+    if (const auto* refusal = std::get_if<message::Refused>(&send->message)) turn_away(channel, refusal->reason);
+    const auto [place, is_new] = places.try_emplace(send->to, batches.size());
+    if (is_new) batches.push_back({&channel, {}});
+    batches[place->second].second.push_back(&send->message);
   }
+  count_in_parallel(batches.size(), [&](std::size_t place) {
+    const auto& [channel, messages] = batches[place];
+    for (auto* outgoing : messages) channel->write_frame(wire::encode(std::move(*outgoing)));
+  });
+  for (const auto& batch : batches) batch.first->go_on_writing();
 }
 
 // A loopback endpoint does not say where the other nodes are: many scripts name "localhost" on the first node alone.

@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <unordered_map>
 
 #include "launcher/net/channel.hpp"
 #include "launcher/net/listener.hpp"
@@ -38,7 +39,7 @@ class Server {
     Alarm alarm;
     Instant alarm_at = never;
     bool is_retired = false;
-    std::map<MemberId, Link> links;
+    std::unordered_map<MemberId, Link> links;
   };
 
   void listen(Fd listener);
@@ -48,7 +49,7 @@ class Server {
   Async<> serve_status(std::shared_ptr<Channel> channel, message::Hello hello);
   std::shared_ptr<Hosted> job_for(const message::Join& join, Channel& channel);
   void perform(Hosted& hosted, Actions actions);
-  static void deliver(Hosted& hosted, action::Send send);
+  static void deliver(Hosted& hosted, Actions actions);
   void restrict_to_loopback(const Hosted& hosted);
   void retire(Hosted& hosted);
 
