@@ -242,9 +242,11 @@ std::optional<Strings> read_preload(const Given* modules, const WorkerSettings& 
     if (!is_variable_name(replace_all(name, ".", "_"))) reject(*modules, text("'{}' is not a module's name", name));
   }
   const bool has_python_options = !settings.entrypoint.empty() && settings.entrypoint.front().starts_with('-');
-  const bool is_source = (settings.launch == Launch::script && !has_python_options) || settings.launch == Launch::module;
+  const bool is_source =
+      (settings.launch == Launch::script && !has_python_options) || settings.launch == Launch::module;
   if (is_source && !settings.exec) return names;
-  if (modules != nullptr) warnings.emplace_back("--preload has no effect: it is for a script, or a module with --module");
+  if (modules != nullptr)
+    warnings.emplace_back("--preload has no effect: it is for a script, or a module with --module");
   return std::nullopt;
 }
 

@@ -44,8 +44,8 @@ bool is_read_at_load(const std::string& name) {
 
 // How the names of variables start that tell workers or attempts apart.
 Strings workers_variables() {
-  return {"RANK",   "WORLD_SIZE", "LOCAL_RANK",  "LOCAL_WORLD_SIZE", "GROUP_RANK",       "GROUP_WORLD_SIZE",
-          "ROLE_",  "MASTER_",    "TORCHELASTIC_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS"};
+  return {"RANK",  "WORLD_SIZE", "LOCAL_RANK",    "LOCAL_WORLD_SIZE", "GROUP_RANK",          "GROUP_WORLD_SIZE",
+          "ROLE_", "MASTER_",    "TORCHELASTIC_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS"};
 }
 
 // preload.py's other files. Each comes after those that it imports.
@@ -155,12 +155,13 @@ void Preloader::launch() {
   if (settings_.launch == Launch::module) command.argv.emplace_back("-m");
   append(command.argv, settings_.entrypoint);
   const bool is_direct = output_.tee.selects_none() && output_.redirects.selects_none();
-  const Json given{{"parts", preload_parts()},
-                   {"modules", settings_.preload.value_or(Strings())},
-                   {"python", python_},
-                   {"terminals", {is_direct && ::isatty(STDOUT_FILENO) != 0, is_direct && ::isatty(STDERR_FILENO) != 0}},
-                   {"read_by_libraries", read_by_libraries()},
-                   {"workers_variables", workers_variables()}};
+  const Json given{
+      {"parts", preload_parts()},
+      {"modules", settings_.preload.value_or(Strings())},
+      {"python", python_},
+      {"terminals", {is_direct && ::isatty(STDOUT_FILENO) != 0, is_direct && ::isatty(STDERR_FILENO) != 0}},
+      {"read_by_libraries", read_by_libraries()},
+      {"workers_variables", workers_variables()}};
   command.env["GPULAUNCH_PRELOADER"] = embedded::preload_py();
   command.env["GPULAUNCH_PRELOADER_PARTS"] = dump_json(given);
   interpreter_->process.emplace(reaper_, command, [] {});
@@ -172,7 +173,8 @@ void Preloader::launch() {
 Async<> Preloader::hear(std::shared_ptr<Interpreter> interpreter, Condition& changed) {
   std::string heard;
   for (ErrorCode error; !error; changed.notify()) {
-    const auto size = co_await asio::async_read_until(interpreter->control, asio::dynamic_buffer(heard), '\n', into(error));
+    const auto size =
+        co_await asio::async_read_until(interpreter->control, asio::dynamic_buffer(heard), '\n', into(error));
     if (const auto answer = Json::parse(heard.substr(0, size), nullptr, false); answer.is_object()) {
       interpreter->take(answer);
     } else {
@@ -209,9 +211,10 @@ Async<bool> Preloader::await_answer(const bool& cancelled) {
     co_await pause_for(loop_, stack_time);
     if (!is_awaited()) break;
     const auto where = interpreter_->whereabouts();
-    log::info(time == patience_
-                  ? text("preloading has not ended within --check-timeout{}, so the workers start the ordinary way", where)
-                  : text("waiting, {:.0f} s so far: preloading is still in an import{}", to_seconds(time), where));
+    log::info(
+        time == patience_
+            ? text("preloading has not ended within --check-timeout{}, so the workers start the ordinary way", where)
+            : text("waiting, {:.0f} s so far: preloading is still in an import{}", to_seconds(time), where));
   }
   co_return interpreter_ && interpreter_->has_answered && !cancelled;
 }
