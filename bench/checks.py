@@ -51,7 +51,7 @@ def gpu(board: Scoreboard) -> None:
         },
     )
     print(f"Quick check of one GPU, with its collective: {quick}; {whole}")
-    board.hold("seconds", quick.median, at_most=1.0)
+    board.hold("seconds", quick.median, at_most=0.7)
 
     runs, torch_rates = [], []
     for _ in range(3):

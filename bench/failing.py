@@ -10,16 +10,16 @@ import sys
 import tempfile
 import time
 
-from launchers import running
+from launchers import commands_of, running
 from measures import BINARY, NO_GPU, Scoreboard, alternate, seconds
-from starting import PRELOADED, WORKER, await_all_reduces, restart_seconds
+from starting import WORKER, await_all_reduces, restart_seconds
 
 WATCH = ["--watch=on", "--watch=off"]
 
 
 def first_line_seconds() -> float:
     with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile("r") as console:
-        command = ["sh", "-c", f'exec "$@" 2>{console.name}', "sh", *PRELOADED, "--nodes=3", WORKER, log.name, "cpu"]
+        command = ["sh", "-c", f'exec "$@" 2>{console.name}', "sh", BINARY, "--nodes=3", WORKER, log.name, "cpu"]
         with running([command], NO_GPU) as (job,):
             victim, _ = await_all_reduces(log.name, 3)
             if not victim:
@@ -38,7 +38,9 @@ def failure(board: Scoreboard) -> None:
     print(f"3 nodes: {line}")
     board.hold("seconds", line.median, at_most=1)
 
-    on, off = alternate(7, {flag: functools.partial(restart_seconds, [*PRELOADED, flag], 3, "cpu") for flag in WATCH})
+    on, off = alternate(
+        7, {flag: functools.partial(restart_seconds, commands_of(BINARY, flag), 3, "cpu") for flag in WATCH}
+    )
     board.compare("Worker killed to next all-reduce", on, off)
     board.hold("seconds for the evidence", on.median - off.median, at_most=0.1)
 

@@ -12,7 +12,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = str(ROOT / "build" / "gpulaunch")
-ENV = os.environ | {"PYTHON_EXEC": sys.executable}
+# Some images have no bytecode and forbid writing any. That doubles `import torch`, which torchrun pays twice.
+ENV = {"PYTHONPYCACHEPREFIX": str(ROOT / "build" / "bytecode"), **os.environ, "PYTHON_EXEC": sys.executable}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)
 NO_GPU = ENV | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 ONE_GPU = ENV | {"CUDA_VISIBLE_DEVICES": ENV.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
@@ -39,7 +41,7 @@ class Sample:
 
 
 def alternate(runs: int, contenders: Mapping[str, Callable[[], float]], unit: str = "s") -> list[Sample]:
-    """In turn, so that all meet the same machine. A first turn warms the page cache, and does not count."""
+    """In turn, so that all meet the same machine. A first turn warms the page cache and the bytecode."""
     turns = [[measure() for measure in contenders.values()] for _ in range(runs + 1)][1:]
     return [Sample(name, [turn[place] for turn in turns], unit) for place, name in enumerate(contenders)]
 

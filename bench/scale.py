@@ -1,17 +1,17 @@
 """Forming jobs of simulated nodes."""
 
 import functools
+import itertools
 import json
 import math
 import subprocess
 import sys
 from collections import defaultdict
 
-from launchers import LAUNCHERS
+from launchers import LAUNCHERS, commands_of, launch_seconds
 from measures import ROOT, Sample, Scoreboard, alternate
-from starting import launch_seconds
 
-SIZES = [8, 64, 256, 819, 2048, 4096, 8192]
+SIZES = [8, 64, 512, 1638, 4096, 16384]
 PLOT = ROOT / "build" / "scale.svg"
 
 
@@ -19,7 +19,7 @@ def draw(times: list[Sample], torchrun: Sample) -> str:
     """On two logarithmic axes."""
 
     def x(nodes: float) -> int:
-        return round(70 + 52 * math.log2(nodes / 8))
+        return round(70 + 47 * math.log2(nodes / 8))
 
     def y(seconds: float) -> int:
         return round(300 - 65 * math.log10(seconds / 0.002))
@@ -43,20 +43,27 @@ def draw(times: list[Sample], torchrun: Sample) -> str:
 
 def scale(board: Scoreboard) -> None:
     peaks: dict[int, list[float]] = defaultdict(list)
+    turns: dict[int, list[tuple[str, float]]] = {}
 
     def form(nodes: int) -> float:
         figures = json.loads(subprocess.check_output([ROOT / "build" / "swarm", str(nodes), "0"]))
         if figures["alarms"]:
             sys.exit(f"A healthy job of {nodes} nodes raised alarms: {figures['alarms']}")
+        turns[nodes] = figures["seconds_at"]
         peaks[nodes].append(figures["mebibytes"])
         return float(figures["seconds"])
 
     ours = {f"{nodes} nodes": functools.partial(form, nodes) for nodes in SIZES}
-    torchrun, *times = alternate(3, {"torchrun, 8 nodes": lambda: launch_seconds(LAUNCHERS["torchrun"], 8, 1)} | ours)
+    torchrun, *times = alternate(
+        3, {"torchrun, 8 nodes": lambda: launch_seconds(commands_of(*LAUNCHERS["torchrun"]), 8, 1)} | ours
+    )
     print("Forming a job:", *times, sep="\n  ")
+    moments = turns[SIZES[-1]]
+    deciding = sum(end - start for (_, start), (what, end) in itertools.pairwise(moments) if what == "decided")
+    print(f"  Of the last: {moments[0][1]:.3g} s to join, {deciding:.3g} s in the leader, and the rest in the server")
     board.compare("Time", times[-1], torchrun, at_most=1)
-    board.compare("Time", times[-1], times[SIZES.index(819)], at_most=12)
-    most, tenth = (Sample(f"{nodes} nodes", peaks[nodes], "MiB") for nodes in (8192, 819))
+    board.compare("Time", times[-1], times[SIZES.index(1638)], at_most=12)
+    most, tenth = (Sample(f"{nodes} nodes", peaks[nodes], "MiB") for nodes in (16384, 1638))
     board.compare("Node rank 0's memory at its peak", most, tenth, at_most=12)
     PLOT.write_text(draw(times, torchrun))
     print(f"The plot is in {PLOT}")

@@ -4,74 +4,97 @@ import functools
 import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from launchers import FT_LAUNCHER, LAUNCHERS, free_port, job_seconds, node_commands, process_tree, running
+from launchers import (
+    LAUNCHERS,
+    RELEASED,
+    Commands,
+    commands_of,
+    free_port,
+    launch_seconds,
+    other_launchers,
+    process_tree,
+    running,
+)
 from measures import BINARY, NO_GPU, ONE_GPU, Sample, Scoreboard, alternate, wait_for
 
 WORKER = str(Path(__file__).with_name("worker.py"))
-PRELOADED = [BINARY, "--preload=torch"]
+UNPRELOADABLE = str(Path(__file__).with_name("unpreloadable.py"))
+TORCHRUN = LAUNCHERS["torchrun"]
+OURS_AND_TORCHRUN = {name: commands_of(*words) for name, words in LAUNCHERS.items()}
 # A restart that takes longer has failed.
 PATIENCE = 40
 
-Commands = Callable[..., list[list[str]]]
+
+def released() -> dict[str, Commands]:
+    return {"0.1.0": commands_of(str(RELEASED))} if RELEASED.exists() else {}
 
 
-def with_ft_launcher() -> dict[str, list[str]]:
-    command = [str(FT_LAUNCHER)]
-    try:
-        launch_seconds(command, 1, 1)
-    except (OSError, subprocess.CalledProcessError):
-        print("ft_launcher is left out: it is not installed, or does not run here")
-        return LAUNCHERS
-    return LAUNCHERS | {"ft_launcher": command}
-
-
-def launch_seconds(launcher: Sequence[str], nodes: int, workers: int) -> float:
-    return job_seconds(node_commands(launcher, nodes, f"--nproc-per-node={workers}", "--no-python", "true"), NO_GPU)
+def compare_with_all(board: Scoreboard, title: str, samples: list[Sample], share_of_torchrun: float) -> None:
+    ours, *others = samples
+    for other in others:
+        limits = {"torchrun": {"at_most": share_of_torchrun}, "0.1.0": {"at_most": 1.0}}.get(other.name, {})
+        board.compare(title, ours, other, **limits)
 
 
 def launch(board: Scoreboard) -> None:
-    launchers = with_ft_launcher()
     for title, nodes, workers in [("1 node with 8 workers", 1, 8), ("8 nodes", 8, 1)]:
-        ours, theirs, *others = alternate(
-            5, {name: functools.partial(launch_seconds, words, nodes, workers) for name, words in launchers.items()}
-        )
-        board.compare(f"Launching true, {title}", ours, theirs, at_most=1 / 50)
-        for other in others:
-            board.compare("And", ours, other)
+        # Two quick ones need more turns to tell apart.
+        for turns, others in [(3, OURS_AND_TORCHRUN | other_launchers()), (41, released())]:
+            launchers = {"gpulaunch": commands_of(BINARY)} | others
+            measures = {
+                name: functools.partial(launch_seconds, each, nodes, workers) for name, each in launchers.items()
+            }
+            compare_with_all(board, f"Launching true, {title}", alternate(turns, measures), 1 / 50)
 
 
-def idle_mebibytes(launcher: Sequence[str], env: Mapping[str, str] = NO_GPU, measure: str = "Rss") -> float:
-    """Of every process but the worker. Rss counts a shared page in each process that has it, and Pss once in all."""
-    with running(node_commands(launcher, 1, "--no-python", "sleep", "999"), env) as (node,):
+def mebibytes(pids: list[int], measure: str) -> float:
+    """Rss counts a shared page in each process that has it, and Pss once in all."""
+    sums = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    return sum(int(each.split(f"\n{measure}:")[1].split()[0]) for each in sums) / 1024
+
+
+def idle_mebibytes(commands: Commands, env: Mapping[str, str] = NO_GPU, measure: str = "Rss") -> float:
+    """Of every process but the worker."""
+    with running(commands(1, "--no-python", "sleep", "999"), env) as roots:
         names: dict[int, str] = {}
         while "sleep\n" not in names.values():
             time.sleep(4)
-            names = {pid: Path(f"/proc/{pid}/comm").read_text() for pid in process_tree(node.pid)}
-        own = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid, name in names.items() if name != "sleep\n"]
-    return sum(int(sums.split(f"\n{measure}:")[1].split()[0]) for sums in own) / 1024
+            names = {pid: Path(f"/proc/{pid}/comm").read_text() for root in roots for pid in process_tree(root.pid)}
+        return mebibytes([pid for pid, name in names.items() if name != "sleep\n"], measure)
+
+
+def preloaders_mebibytes(measure: str) -> float:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        running([[BINARY, "--max-restarts=1", WORKER, log.name, "cpu"]], NO_GPU) as (node,),
+    ):
+        await_all_reduces(log.name, 1)
+        pids = [
+            pid for pid in process_tree(node.pid) if "GPULAUNCH_PRELOADER" in Path(f"/proc/{pid}/cmdline").read_text()
+        ]
+        return mebibytes(pids, measure)
 
 
 def memory(board: Scoreboard) -> None:
-    measures = {name: functools.partial(idle_mebibytes, words) for name, words in with_ft_launcher().items()}
-    ours, theirs, *others = alternate(3, measures, "MiB")
-    board.compare("Resident memory when idle", ours, theirs, at_most=1 / 20)
-    for other in others:
-        board.compare("And", ours, other)
+    for measure in ("Rss", "Pss"):
+        launchers = OURS_AND_TORCHRUN | released() | other_launchers()
+        samples = [Sample(name, [idle_mebibytes(each, NO_GPU, measure)], "MiB") for name, each in launchers.items()]
+        compare_with_all(board, f"{measure} when idle", samples, 1 / 20)
+        board.hold("MiB for a preloader with torch that waits beside a worker", preloaders_mebibytes(measure))
 
 
 def memory_on_gpu(board: Scoreboard) -> None:
     for measure in ("Pss", "Rss"):
-        ours, theirs = (
-            Sample(name, [idle_mebibytes(words, ONE_GPU, measure)], "MiB") for name, words in LAUNCHERS.items()
-        )
-        board.compare(f"{measure} when idle, with the GPU's monitor", ours, theirs, at_most=1 / 20)
+        samples = [
+            Sample(name, [idle_mebibytes(each, ONE_GPU, measure)], "MiB") for name, each in OURS_AND_TORCHRUN.items()
+        ]
+        compare_with_all(board, f"{measure} when idle, with the GPU's monitor", samples, 1 / 20)
 
 
 def await_all_reduces(log: str, count: int) -> tuple[int, float]:
@@ -87,55 +110,66 @@ def no_launcher(ranks: int, *arguments: str) -> list[list[str]]:
     return [["env", *place, f"RANK={rank}", sys.executable, *arguments] for rank in range(ranks)]
 
 
-def start_seconds(commands: Commands, ranks: int) -> float:
+def start_seconds(commands: Commands, ranks: int, script: str = WORKER, device: str = "cuda") -> float:
     with tempfile.NamedTemporaryFile() as log:
         started = time.monotonic()
-        with running(commands(ranks, WORKER, log.name, "cuda"), ONE_GPU):
+        with running(commands(ranks, script, log.name, device), ONE_GPU if device == "cuda" else NO_GPU):
             return await_all_reduces(log.name, ranks)[1] - started
 
 
+def one_command(*launcher: str, flag: str) -> Commands:
+    return lambda ranks, *words: [[*launcher, f"{flag}={ranks}", *words]]
+
+
+# gpulaunch has each GPU to one worker, so ranks that share one are nodes.
+ON_ONE_MACHINE = {
+    "gpulaunch": one_command(BINARY, flag="--nodes"),
+    "torchrun": one_command(*TORCHRUN, flag="--nproc-per-node"),
+}
+
+
 def start(board: Scoreboard) -> None:
-    # gpulaunch has each GPU to one worker, so ranks that share one are nodes.
-    contenders: dict[str, Commands] = {
-        "gpulaunch": lambda ranks, *words: [[BINARY, f"--nodes={ranks}", *words]],
-        "torchrun": lambda ranks, *words: [[*LAUNCHERS["torchrun"], f"--nproc-per-node={ranks}", *words]],
-        "--preload torch": lambda ranks, *words: [[*PRELOADED, f"--nodes={ranks}", *words]],
-        "no launcher": no_launcher,
-    }
     for ranks in (1, 3):
+        contenders = ON_ONE_MACHINE | {"no launcher": no_launcher}
         measures = {name: functools.partial(start_seconds, commands, ranks) for name, commands in contenders.items()}
-        ours, theirs, preloaded, bare = alternate(3, measures)
-        board.compare(f"Start to first all-reduce, {ranks} of them on one GPU", ours, theirs, at_most=0.75)
-        board.compare("And", preloaded, bare, at_most=1.15)
+        measures["gpulaunch, unpreloadable"] = functools.partial(measures["gpulaunch"], UNPRELOADABLE)
+        ours, theirs, bare, unpreloaded = alternate(3, measures)
+        board.compare(f"Start to first all-reduce, {ranks} of them on one GPU", ours, bare, at_most=1.08)
+        board.compare("And", ours, theirs)
+        board.compare("And", unpreloaded, theirs, at_most=1)
 
 
-def restart_seconds(launcher: Sequence[str], nodes: int, device: str) -> float:
-    with tempfile.NamedTemporaryFile() as log:
-        commands = node_commands(launcher, nodes, "--max-restarts=3", WORKER, log.name, device)
-        with running(commands, ONE_GPU if device == "cuda" else NO_GPU):
-            victim, _ = await_all_reduces(log.name, nodes)
-            if not victim:
-                return math.nan
-            killed = time.monotonic()
-            os.kill(victim, signal.SIGKILL)
-            return await_all_reduces(log.name, 2 * nodes)[1] - killed
-
-
-def restarts(runs: int, nodes: int, device: str) -> list[Sample]:
-    # With its agents' store, which keeps the last attempt's keys, torchrun's restart of several nodes mostly fails.
-    own_store = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"] if nodes > 1 else []
-    launchers = {"--preload torch": PRELOADED, "torchrun": [*own_store, *LAUNCHERS["torchrun"]]}
-    return alternate(
-        runs, {name: functools.partial(restart_seconds, words, nodes, device) for name, words in launchers.items()}
-    )
+def restart_seconds(commands: Commands, nodes: int, device: str, script: str = WORKER) -> float:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        running(commands(nodes, "--max-restarts=3", script, log.name, device), ONE_GPU if device == "cuda" else NO_GPU),
+    ):
+        victim, _ = await_all_reduces(log.name, nodes)
+        if not victim:
+            return math.nan
+        killed = time.monotonic()
+        os.kill(victim, signal.SIGKILL)
+        return await_all_reduces(log.name, 2 * nodes)[1] - killed
 
 
 def restart_on_cpu(board: Scoreboard) -> None:
-    ours, theirs = restarts(3, 3, "cpu")
-    board.compare("Worker killed to next all-reduce, 3 nodes", ours, theirs, at_most=1 / 5)
+    # With its agents' store, which keeps the last attempt's keys, torchrun's restart of several nodes mostly fails.
+    torchrun = commands_of("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *TORCHRUN)
+    launchers = {"gpulaunch": commands_of(BINARY), "torchrun": torchrun} | other_launchers()
+    measures = {name: functools.partial(restart_seconds, each, 3, "cpu") for name, each in launchers.items()}
+    measures["gpulaunch, unpreloadable"] = functools.partial(measures["gpulaunch"], UNPRELOADABLE)
+    measures["torchrun's cold start"] = functools.partial(start_seconds, torchrun, 3, WORKER, "cpu")
+    ours, theirs, *others, unpreloaded, cold = alternate(3, measures)
+    board.compare("Worker killed to next all-reduce, 3 nodes", ours, cold, at_most=1 / 5)
+    for other in [theirs, *others]:
+        board.compare("And", ours, other)
+    board.compare("And", unpreloaded, theirs, at_most=1)
 
 
 def restart_on_gpu(board: Scoreboard) -> None:
-    ours, theirs = restarts(3, 1, "cuda")
+    measures = {name: functools.partial(restart_seconds, each, 1, "cuda") for name, each in ON_ONE_MACHINE.items()}
+    measures["gpulaunch, unpreloadable"] = functools.partial(measures["gpulaunch"], UNPRELOADABLE)
+    ours, theirs, unpreloaded = alternate(5, measures)
     board.compare("Worker killed to next all-reduce, 1 GPU", ours, theirs)
-    board.hold("seconds", ours.median, at_most=1.5)
+    board.hold("seconds", ours.median, at_most=0.9)
+    board.compare("And", unpreloaded, theirs, at_most=1)

@@ -1,11 +1,12 @@
 // Forms a job of N simulated nodes, and prints its time and memory as JSON. This process is node rank 0, with the real
-// server, leader and plugins' decisions. A second one has all the other nodes, each with the real Session on a
+// server, leader and plugins' decisions. Others share the other nodes, each with the real Session on a
 // socket of its own. Only what the probes would measure and what the workers do is made up.
 
 #include <poll.h>
 #include <sys/resource.h>
 
 #include <iostream>
+#include <thread>
 
 #include "bench/swarm/simulated_node.hpp"
 #include "launcher/base/log.hpp"
@@ -140,13 +141,16 @@ class FirstNode {
               ""),
         server_(loop, std::move(listener), meeting.terms, meeting.token, {}),
         agent_(loop, meeting, 0, [this](message::ToAgent& incoming) { hear(incoming); }),
-        leadership_(loop, node_, {}, [this](message::ToServer outgoing) { agent_.send(std::move(outgoing)); }) {}
+        leadership_(loop, node_, {}, [this](message::ToServer outgoing) {
+          seconds_at_.emplace_back("decided", to_seconds(Clock::now() - created_));
+          agent_.send(std::move(outgoing));
+        }) {}
 
   Async<> run(Json& figures) {
-    const auto started = Clock::now();
     co_await agent_.take_part();
     co_await server_.wait_for_agents_to_leave(never);
-    figures["seconds"] = to_seconds(Clock::now() - started);
+    figures["seconds"] = to_seconds(Clock::now() - created_);
+    figures["seconds_at"] = seconds_at_;
     figures["summaries"] = collect(report_.summaries, &PluginSummary::summary);
     figures["alarms"] = alarms_;
     figures.update(watch_figures_);
@@ -156,6 +160,8 @@ class FirstNode {
 
  private:
   void hear(message::ToAgent& incoming) {
+    if (std::holds_alternative<message::Lead>(incoming) || std::holds_alternative<message::Results>(incoming))
+      seconds_at_.emplace_back("gathered", to_seconds(Clock::now() - created_));
     if (auto* lead = std::get_if<message::Lead>(&incoming)) leadership_.take(std::move(*lead));
     if (auto* results = std::get_if<message::Results>(&incoming)) leadership_.take(std::move(*results));
     if (const auto* place = std::get_if<message::Assigned>(&incoming)) record(event::Formed{*place});
@@ -203,16 +209,18 @@ class FirstNode {
   Strings alarms_;
   LaunchState state_;
   Timeline timeline_;
+  Instant created_ = Clock::now();
+  std::vector<std::pair<std::string, double>> seconds_at_;  // the turns of the server and the leader
   Instant started_;
   std::clock_t cpu_at_start_ = 0;
   Json watch_figures_ = Json::object();
 };
 
 // Says on the pipe when every node is ready to dial.
-[[noreturn]] void be_the_other_nodes(const Meeting& meeting, Fd ready) {
+[[noreturn]] void be_other_nodes(const Meeting& meeting, int first, int stride, Fd ready) {
   Loop loop(1);
   std::list<SimulatedAgent> agents;
-  for (int number = 1; number < meeting.terms.max_nodes; ++number)
+  for (int number = first; number < meeting.terms.max_nodes; number += stride)
     start(loop, agents.emplace_back(loop, meeting, number).take_part());
   ready.reset();
   loop.run();
@@ -236,9 +244,11 @@ Json run_job(int nodes, int seconds, Strings flags) {
                         seconds};
   auto ready = make_pipe();
   const pid_t parent = ::getpid();
-  if (checked(::fork(), "fork") == 0) {
+  const int processes = std::max(static_cast<int>(std::thread::hardware_concurrency()) * 3 / 4, 1);
+  for (int first = 1; first <= processes; ++first) {
+    if (checked(::fork(), "fork") != 0) continue;
     die_with(parent);
-    be_the_other_nodes(meeting, std::move(ready.write));
+    be_other_nodes(meeting, first, processes, std::move(ready.write));
   }
   ready.write.reset();
   wait_until_ready(ready.read.get(), POLLIN, never);
