@@ -15,7 +15,7 @@ def report(losses=()):
              for name, module in [*sys.modules.items()] if issubclass(type(module), type(sys))}
     seen["modules"] = {name: file for name, file in files.items()
                        if name.split(".")[0] not in sys.stdlib_module_names and not name.startswith(OURS)}
-    targets = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    targets = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd") if int(fd) > 2]
     seen["files"] = sorted(path for path in targets if os.path.isfile(path) and "/watch/" not in path)
     seen["stdin"] = sys.stdin.name, sys.stdin.seekable(), sys.stdin.read()
     with open(f"{os.environ['RESULTS']}/{os.environ['RANK']}.json", "w") as out:
