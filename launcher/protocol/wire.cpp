@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "launcher/model/settings.hpp"
 #include "launcher/net/frame.hpp"
 
 namespace gpulaunch::message {
@@ -78,7 +79,7 @@ static_assert(to_agent_names.size() == std::variant_size_v<message::ToAgent>);
 
 // Stands for a payload that equals the one before it, as most do among a large job's nodes. It is no JSON.
 constexpr std::string_view same_again = "=";
-// So that a small frame cannot stand for a huge message.
+// So that a small frame cannot stand for a huge message. Nor may it repeat more often than a job has nodes.
 constexpr std::size_t longest_repeated = 4096;
 
 // In the order in which they follow a message's JSON.
@@ -157,8 +158,10 @@ Variant read_variant(std::string_view body, const Names& names) {
   };
   auto incoming = decode_remembering<Variant>(next_part(), names);
   std::string_view previous;
+  int repeats = 0;
   const auto attach = [&](std::string& payload) {
     const auto part = next_part();
+    if (part == same_again && ++repeats > max_nodes_in_job) throw std::runtime_error("too many payloads");
     payload = previous = part == same_again ? previous.substr(0, longest_repeated) : part;
   };
   std::visit([&](auto& content) { visit_payloads(content, attach); }, incoming);
