@@ -1,5 +1,6 @@
 #include <cmath>
 #include <set>
+#include <unordered_map>
 
 #include "launcher/sdk/values.hpp"
 #include "plugins/health/gpu_figures.hpp"
@@ -28,7 +29,7 @@ std::size_t bytes_of(const DecideRequest& request, const char* megabytes) {
 
 std::vector<kernels::LocalTask> local_tasks(const DecideRequest& request) {
   const auto gpus = collect(request.nodes, [](const NodeInfo& node) { return facts_of(node).gpus; });
-  std::map<std::string, int> users;
+  std::unordered_map<std::string_view, int> users;
   for (const auto& own : gpus) {
     for (const auto& gpu : own) ++users[gpu];
   }
@@ -260,7 +261,7 @@ void read_failures(const DecideRequest& request, const CollectiveReport& report,
 
 Findings obstacles_to_collective(const std::vector<NodeInfo>& nodes) {
   Findings obstacles;
-  std::set<std::pair<std::string, std::string>> taken;
+  std::set<std::pair<std::string_view, std::string_view>> taken;
   for (const auto& node : nodes) {
     const auto& facts = facts_of(node);
     auto why = facts.why_no_collective;
@@ -297,7 +298,8 @@ PluginRound collective_round(const DecideRequest& request, const Groups& groups,
       common.rank += task.gpus;
     }
     for (auto& task : tasks) task.first.ranks = common.rank;
-    round.groups.push_back({.nodes = nodes, .tasks = {tasks.begin(), tasks.end()}});
+    round.groups.push_back(
+        {.nodes = nodes, .tasks = collect_in_parallel(tasks, [](const CollectiveTask& task) { return Json(task); })});
   }
   return round;
 }

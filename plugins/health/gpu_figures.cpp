@@ -41,13 +41,16 @@ void compare_with_peers(const DecideRequest& request, const std::vector<const Ra
   }
   std::map<std::string, double> usual;
   for (const auto& [model, values] : by_model) usual[model] = values.size() >= 3 ? median(values) : 0;
+  const double floor = request.settings.at(figure.floor).get<double>();
+  const double ratio = request.settings.at("gpu_straggler_ratio").get<double>();
   for (const auto* each : ranks) {
     const auto& rank = *each;
     const double value = rank.result.local.*figure.value;
-    if (value == 0) continue;
+    const bool is_slow = value < ratio * usual[rank.model];
+    if (value == 0 || (value >= floor && !is_slow)) continue;
     const auto what = text("the {} of {}", figure.name, rank.label());
     hold_to_floor(request, figure.floor, value, what, rank.node->host, findings);
-    if (value >= request.settings.at("gpu_straggler_ratio").get<double>() * usual[rank.model]) continue;
+    if (!is_slow) continue;
     findings.push_back({"health.gpu_slow", Severity::warning,
                         text("{} is {:.4g} {}, and its peers' is {:.4g}", what, value, figure.unit, usual[rank.model]),
                         "every step will wait for it. Check its clocks, cooling and other users with nvidia-smi",

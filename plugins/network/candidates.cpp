@@ -42,20 +42,35 @@ Strings keys_of(const Host& host, const Attachment& attachment, int earlier_on_s
   return keys;
 }
 
+struct KeyedAttachment {
+  Attachment attachment;
+  Strings keys;
+};
+
+std::vector<KeyedAttachment> keyed_attachments_of(const Host& host, bool v6) {
+  std::map<std::string, int> on_subnet;
+  return collect(attachments_of(host, v6), [&](const Attachment& attachment) {
+    return KeyedAttachment{attachment, keys_of(host, attachment, on_subnet[subnet_of(attachment)]++)};
+  });
+}
+
+// By host.
+using Group = std::map<std::size_t, const Attachment*>;
+
 struct Grouping {
-  Strings keys;  // in the order in which they were met
-  std::map<std::string, std::map<std::size_t, Attachment>> by_host;
+  std::vector<std::vector<KeyedAttachment>> attachments;  // what the groups point to
+  Strings keys;                                           // in the order in which they were met
+  std::map<std::string, Group> by_host;
 };
 
 Grouping group_attachments(const std::vector<Host>& hosts, bool v6) {
-  Grouping grouping;
+  Grouping grouping{collect_in_parallel(hosts, [&](const Host& host) { return keyed_attachments_of(host, v6); })};
   for (std::size_t index = 0; index < hosts.size(); ++index) {
-    std::map<std::string, int> on_subnet;
-    for (const auto& attachment : attachments_of(hosts[index], v6)) {
-      for (const auto& key : keys_of(hosts[index], attachment, on_subnet[subnet_of(attachment)]++)) {
+    for (const auto& [attachment, keys] : grouping.attachments[index]) {
+      for (const auto& key : keys) {
         auto& group = grouping.by_host[key];
         if (group.empty()) grouping.keys.push_back(key);
-        group.emplace(index, attachment);
+        group.emplace_hint(group.end(), index, &attachment);
       }
     }
   }
@@ -63,10 +78,10 @@ Grouping group_attachments(const std::vector<Host>& hosts, bool v6) {
 }
 
 // A bridge with the same address on every host would only connect each to itself.
-bool addresses_differ(const std::map<std::size_t, Attachment>& group) {
-  std::set<std::string> addresses;
+bool addresses_differ(const Group& group) {
+  std::set<std::string_view> addresses;
   return std::ranges::all_of(group,
-                             [&](const auto& entry) { return addresses.insert(entry.second.address.address).second; });
+                             [&](const auto& entry) { return addresses.insert(entry.second->address.address).second; });
 }
 
 Strings names_of(const Candidate& candidate) {
@@ -99,7 +114,7 @@ std::vector<Candidate> find_candidates(const std::vector<Host>& hosts) {
     for (const auto& key : grouping.keys) {
       const auto& group = grouping.by_host[key];
       if (group.size() != hosts.size() || !addresses_differ(group) || candidates.size() == max_candidates) continue;
-      Candidate candidate{v6, collect(group, [](const auto& entry) { return entry.second; })};
+      Candidate candidate{v6, collect(group, [](const auto& entry) { return *entry.second; })};
       if (seen.insert(names_of(candidate)).second) candidates.push_back(std::move(candidate));
     }
   }
@@ -114,7 +129,7 @@ std::vector<PartialNetwork> find_partial_networks(const std::vector<Host>& hosts
     if (!key.starts_with("subnet") || group.size() == hosts.size() || 2 * group.size() <= hosts.size() ||
         !addresses_differ(group))
       continue;
-    const auto& example = group.begin()->second;
+    const auto& example = *group.begin()->second;
     // A routed network has a subnet for each rack, and one name.
     if (grouping.by_host["name " + example.nic.name].size() == hosts.size()) continue;
     auto& network = partial.emplace_back(PartialNetwork{example});

@@ -20,12 +20,14 @@ struct Layout {
 Layout lay_out(const std::vector<NodeInfo>& nodes, std::string (*key_of)(const NetworkFacts&)) {
   Layout layout;
   std::map<std::string, std::size_t> by_key;
+  std::vector<int> first_nodes;
   for (int node = 0; node < std::ssize(nodes); ++node) {
-    const auto& facts = *facts_of(nodes[node]);
-    const auto [entry, is_new] = by_key.emplace(key_of(facts), layout.hosts.size());
-    if (is_new) layout.hosts.push_back({nodes[node].host, node, nodes[node].address, facts});
+    const auto [entry, is_new] = by_key.emplace(key_of(*facts_of(nodes[node])), first_nodes.size());
+    if (is_new) first_nodes.push_back(node);
     layout.host_of_node.push_back(entry->second);
   }
+  layout.hosts = collect_in_parallel(
+      first_nodes, [&](int node) { return Host{nodes[node].host, node, nodes[node].address, *facts_of(nodes[node])}; });
   return layout;
 }
 
@@ -33,14 +35,30 @@ std::string network_stack(const NetworkFacts& facts) { return facts.network_id; 
 // Containers on the host's network can still differ in their devices, libraries and variables.
 std::string stack_and_fabric(const NetworkFacts& facts) { return facts.network_id + dump_json(facts.fabric); }
 
+// What the calls of one phase have in common.
+struct Survey {
+  Layout stacks;
+  std::optional<Layout> fabrics;  // where they are not the stacks
+  std::optional<std::vector<Candidate>> candidates;
+};
+
+Survey& survey_of(const DecideRequest& request) {
+  if (!request.memory.has_value()) {
+    auto& survey = request.memory.emplace<Survey>(Survey{lay_out(request.nodes, network_stack)});
+    if (survey.stacks.hosts.size() < request.nodes.size()) survey.fabrics = lay_out(request.nodes, stack_and_fabric);
+  }
+  return std::any_cast<Survey&>(request.memory);
+}
+
 PluginRound ring_round(const std::vector<Host>& hosts, const std::vector<Candidate>& candidates,
                        double connect_seconds) {
   TaskGroup ring{.nodes = collect(hosts, &Host::node)};
-  for (std::size_t host = 0; host < hosts.size(); ++host) {
+  ring.tasks.resize(hosts.size());
+  count_in_parallel(hosts.size(), [&](std::size_t host) {
     const auto addresses =
         collect(candidates, [&](const Candidate& candidate) { return candidate.attachments[host].address.address; });
-    ring.tasks.emplace_back(tcp_ring::RingTask{addresses, connect_seconds, largest_sample, samples});
-  }
+    ring.tasks[host] = tcp_ring::RingTask{addresses, connect_seconds, largest_sample, samples};
+  });
   return {{std::move(ring)}, true, std::nullopt, "TCP on every interface"};
 }
 
@@ -49,18 +67,18 @@ std::vector<Trial> read_trials(const std::vector<Candidate>& candidates, Rounds 
   auto trials = collect(candidates, [](const Candidate& candidate) { return Trial{candidate}; });
   for (const auto& round : rounds) {
     const auto& results = round.groups.front().results;
-    for (std::size_t host = 0; host < results.size(); ++host) {
+    for (auto& trial : trials) trial.links.resize(results.size());
+    count_in_parallel(results.size(), [&](std::size_t host) {
       auto links = results[host].result.is_array() ? results[host].result.get<std::vector<tcp_ring::Link>>()
                                                    : std::vector<tcp_ring::Link>();
       links.resize(trials.size(), {.target = "its address", .error = "the test did not run"});
       for (std::size_t network = 0; network < trials.size(); ++network) {
         auto& known = trials[network].links;
         const auto& link = links[network];
-        known.resize(results.size());
         if (!known[host].works() || (link.works() && link.bits_per_second > known[host].bits_per_second))
           known[host] = link;
       }
-    }
+    });
   }
   return trials;
 }
@@ -100,8 +118,9 @@ class Decision {
  public:
   explicit Decision(const DecideRequest& request)
       : request_(request),
-        stacks_(lay_out(request.nodes, network_stack)),
-        fabrics_(stacks_.hosts.size() == request.nodes.size() ? stacks_ : lay_out(request.nodes, stack_and_fabric)),
+        survey_(survey_of(request)),
+        stacks_(survey_.stacks),
+        fabrics_(survey_.fabrics ? *survey_.fabrics : survey_.stacks),
         can_measure_(request.job.command != Mode::env),
         on_one_machine_(can_measure_ && stacks_.hosts.size() == 1),
         tcp_rounds_(request.rounds.begin(), std::ranges::find_if(request.rounds, is_verbs_round)),
@@ -109,9 +128,9 @@ class Decision {
 
   DecideReply choose_networks() {
     const double timeout = request_.settings.at("connect_timeout").get<double>();
-    if (!request_.memory.has_value())
-      request_.memory = on_one_machine_ ? std::vector<Candidate>() : find_candidates(stacks_.hosts);
-    const auto& candidates = std::any_cast<const std::vector<Candidate>&>(request_.memory);
+    if (!survey_.candidates)
+      survey_.candidates = on_one_machine_ ? std::vector<Candidate>() : find_candidates(stacks_.hosts);
+    const auto& candidates = *survey_.candidates;
     trials_ = read_trials(candidates, tcp_rounds_);
     const auto done = tcp_rounds_.size();
     if (can_measure_ && !candidates.empty() && (done == 0 || (done == 1 && worth_repeating(trials_))))
@@ -232,8 +251,9 @@ class Decision {
   }
 
   const DecideRequest& request_;
-  Layout stacks_;
-  Layout fabrics_;
+  Survey& survey_;
+  const Layout& stacks_;
+  Layout& fabrics_;
   bool can_measure_;
   bool on_one_machine_;
   Rounds tcp_rounds_;

@@ -41,7 +41,7 @@ Isolated run_isolated(const std::function<Json(const Exchange&)>& work, const Ex
 }
 
 std::vector<Isolated> isolated_results(const PluginRound& round) {
-  return collect(round.groups.front().results, [](const NodeResult& node) {
+  return collect_in_parallel(round.groups.front().results, [](const NodeResult& node) {
     if (node.outcome == Outcome::ok && node.result.is_object()) return node.result.get<Isolated>();
     return Isolated{Json(), node.outcome == Outcome::stopped ? "" : "the probe " + node.problem};
   });

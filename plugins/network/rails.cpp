@@ -136,7 +136,7 @@ std::string best_link_layer(const std::vector<RdmaPort>& ports) {
 
 Rails::Rails(const std::vector<Host>& hosts)
     : hosts_(hosts),
-      endpoints_(collect(hosts, [](const Host& host) { return endpoints_of(host.facts.fabric.ports); })) {}
+      endpoints_(collect_in_parallel(hosts, [](const Host& host) { return endpoints_of(host.facts.fabric.ports); })) {}
 
 // Leaves the endpoints that lie on a working path around the whole ring. So a dead port takes only itself out of a flat
 // fabric, but its whole rail where rails do not meet: NCCL would pair the rest of that rail with ports that it cannot
@@ -160,11 +160,11 @@ Rails::Alive Rails::survivors_of(const std::string& link_layer, const Links* wor
   // Drops each endpoint that has a better one beside it, on the first few hosts, unless that breaks the ring.
   const auto narrow = [&](std::size_t hosts, auto is_better) {
     auto fewer = alive;
-    for (std::size_t host = 0; host < hosts; ++host) {
+    count_in_parallel(hosts, [&](std::size_t host) {
       const auto places = places_of(alive[host]);
       for (const int place : places)
         fewer[host][place] = std::ranges::none_of(places, [&](int other) { return is_better(host, other, place); });
-    }
+    });
     if (settle(fewer, working)) alive = std::move(fewer);
   };
   narrow(hosts_.size(), [&](std::size_t host, int other, int place) {
@@ -202,17 +202,20 @@ Rails::Alive Rails::survivors(const Links* working) const {
 
 RailChoice Rails::choice_of(const Alive& alive) const {
   RailChoice choice;
-  for (std::size_t host = 0; host < alive.size(); ++host) {
-    auto& used = choice.used.emplace_back();
+  choice.used.resize(alive.size());
+  count_in_parallel(alive.size(), [&](std::size_t host) {
+    auto& used = choice.used[host];
     for (const int place : places_of(alive[host])) {
       const auto& endpoint = endpoints_[host][place];
       if (find_by(used, &Endpoint::port, endpoint.port) == nullptr) used.push_back(endpoint);
-      choice.link_layer = endpoint.port->link_layer;
     }
     std::ranges::sort(used, natural_less, [](const Endpoint& endpoint) { return endpoint.port->name(); });
-  }
+  });
+  if (!alive.empty()) choice.link_layer = choice.used.front().front().port->link_layer;
   return choice;
 }
+
+bool Rails::could_serve_all() const { return !survivors(nullptr).empty(); }
 
 RailChoice Rails::choose() const { return choice_of(survivors(nullptr)); }
 
@@ -220,15 +223,15 @@ RailChoice Rails::choose(const RailTrials& trials) const { return choice_of(surv
 
 PluginRound Rails::likely_round(double seconds) const {
   const auto alive = survivors(nullptr);
-  Links links;
-  for (std::size_t host = 0; host < hosts_.size(); ++host) {
+  Links links(hosts_.size());
+  count_in_parallel(hosts_.size(), [&](std::size_t host) {
     const auto senders = places_of(alive[host]);
     const auto receivers = places_of(alive[next(host)]);
     auto pairs = likely_partners(endpoints_[host], senders, endpoints_[next(host)], receivers);
     for (const auto& [to, from] : likely_partners(endpoints_[next(host)], receivers, endpoints_[host], senders))
       add_once(pairs, {from, to});
-    links.push_back(std::move(pairs));
-  }
+    links[host] = std::move(pairs);
+  });
   return round_of(links, seconds);
 }
 
@@ -263,12 +266,14 @@ std::string Rails::read_link(std::size_t host, const EndpointPairs& pairs, const
   const auto& receiver = hosts_[next(host)].name;
   std::string failure;
   for (std::size_t i = 0; i < pairs.size(); ++i) {
-    const auto path = text("{} {} to {} {}", hosts_[host].name, endpoints_[host][pairs[i].first].label(), receiver,
-                           endpoints_[next(host)][pairs[i].second].label());
+    const auto path = [&] {
+      return text("{} {} to {} {}", hosts_[host].name, endpoints_[host][pairs[i].first].label(), receiver,
+                  endpoints_[next(host)][pairs[i].second].label());
+    };
     const auto arrival = received.incoming.at(i);
     if (arrival == Arrival::damaged) {
       trials.damage.push_back({"network.wrong_values", Severity::error,
-                               text("an RDMA write from {} arrived damaged", path), damage_cure, receiver});
+                               text("an RDMA write from {} arrived damaged", path()), damage_cure, receiver});
     }
     if (arrival != Arrival::none) {
       trials.working[host].push_back(pairs[i]);
@@ -276,7 +281,7 @@ std::string Rails::read_link(std::size_t host, const EndpointPairs& pairs, const
     }
     trials.all_worked = false;
     if (failure.empty())
-      failure = text("{}: {}", path, sent.outgoing.at(i).empty() ? "nothing arrived" : sent.outgoing[i]);
+      failure = text("{}: {}", path(), sent.outgoing.at(i).empty() ? "nothing arrived" : sent.outgoing[i]);
   }
   return failure;
 }
@@ -287,6 +292,11 @@ RailTrials Rails::read(Rounds rounds) const {
   Strings first_failure(hosts_.size());
   for (const auto& round : rounds) {
     const auto results = isolated_results(round);
+    const auto transfers = collect_in_parallel(results, [](const Isolated& own) {
+      return own.result.is_null() ? VerbsResult() : own.result.get<VerbsResult>();
+    });
+    const auto outgoing = collect_in_parallel(
+        round.groups.front().tasks, [](const Json& task) { return task.at("verbs").get<VerbsTask>().outgoing; });
     for (std::size_t host = 0; host < hosts_.size(); ++host) {
       if (!results[host].problem.empty())
         add_once(trials.problems, text("on {}, {}", hosts_[host].name, results[host].problem));
@@ -294,9 +304,7 @@ RailTrials Rails::read(Rounds rounds) const {
         trials.complete = trials.all_worked = false;
         continue;
       }
-      const auto failure =
-          read_link(host, round.groups.front().tasks[host].at("verbs").get<VerbsTask>().outgoing,
-                    results[host].result.get<VerbsResult>(), results[next(host)].result.get<VerbsResult>(), trials);
+      const auto failure = read_link(host, outgoing[host], transfers[host], transfers[next(host)], trials);
       if (first_failure[host].empty()) first_failure[host] = failure;
     }
   }

@@ -42,6 +42,7 @@ class Rails {
   explicit Rails(const std::vector<Host>& hosts);
 
   // As if every port reached every other of its kind.
+  [[nodiscard]] bool could_serve_all() const;
   [[nodiscard]] RailChoice choose() const;
   [[nodiscard]] RailChoice choose(const RailTrials& trials) const;
 

@@ -372,7 +372,7 @@ class TransportChooser {
 
 bool wants_verbs(const std::vector<Host>& hosts) {
   const bool vendor_instead = vendor_serves_all(hosts) && !fabric_of(hosts.front()).platform.over_verbs;
-  return !vendor_instead && !Rails(hosts).choose().used.empty();
+  return !vendor_instead && Rails(hosts).could_serve_all();
 }
 
 TransportChoice choose_transport(const TransportQuestion& question) { return TransportChooser(question).choose(); }
