@@ -42,7 +42,8 @@ def browse(box, lab):
     def read(width=1280):
         reader = box.write("reader.html", READER.replace("WIDTH", str(width)))
         flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", "--dump-dom"]
-        dom = box.spawn([*host, "chromium", *flags, reader.as_uri()]).ends_with(0).out
+        # Chromium makes a socket in TMPDIR, and the sandbox's is too long a path for one.
+        dom = box.spawn([*host, "chromium", *flags, reader.as_uri()], {"TMPDIR": None}).ends_with(0).out
         page = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
         assert (page["collisions"], page["too_wide"], page["outside"]) == (0, False, 0)
         return page
