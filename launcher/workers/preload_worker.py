@@ -92,6 +92,10 @@ def run(command: list[str]) -> NoReturn:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        # Exit handlers look there to tell a failure from an ordinary end.
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(frames), frames
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
+        sys.excepthook(type(error), error, frames)
         sys.exit(1)
     sys.exit()
