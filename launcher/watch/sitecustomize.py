@@ -34,6 +34,33 @@ def leave_note(path: str, content: object) -> None:
     os.replace(path + ".partial", path)
 
 
+def hasten_next_import() -> None:
+    """Python spends a seventh of torch's import in looking for garbage, among objects that live for good."""
+    import gc
+
+    bootstrap: Any = sys.modules["_frozen_importlib"]
+    load = bootstrap._load_unlocked
+
+    def load_without_collecting(spec: Any) -> object:
+        bootstrap._load_unlocked = load
+        if spec.name != "torch":
+            return load(spec)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(0)
+        try:
+            return load(spec)
+        finally:
+            # That makes it all old, and so spares the next collections too.
+            gc.freeze()
+            gc.unfreeze()
+            if gc.get_threshold()[0] == 0:
+                gc.set_threshold(*thresholds)
+
+    # Tracebacks and warnings pass over the frames of that file.
+    load_without_collecting.__code__ = load_without_collecting.__code__.replace(co_filename=load.__code__.co_filename)
+    bootstrap._load_unlocked = load_without_collecting
+
+
 class Witness:
     """Answers from a thread of its own, which starts with the import of torch."""
 
@@ -49,8 +76,13 @@ class Witness:
         self.in_torch = allocate_lock()
 
     def find_spec(self, name: str, _path: object = None, _target: object = None) -> None:
-        if name == "torch":
-            self.start()
+        if name != "torch":
+            return
+        self.start()
+        try:
+            hasten_next_import()
+        except Exception:
+            return
 
     def start(self) -> None:
         if self.has_started or os.getpid() != self.pid:

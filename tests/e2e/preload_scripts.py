@@ -5,9 +5,10 @@ from typing import NamedTuple
 # Every script ends in this, with its losses.
 REPORT = """
 def report(losses=()):
-    import json, os, sys
+    import gc, json, os, sys
     seen = {"losses": list(losses), "draws": DRAWS, "env": dict(os.environ), "argv": sys.argv, "path": sys.path}
     seen["forked"] = "-X" in open("/proc/self/cmdline").read().split("\\0")
+    seen["collector"] = gc.isenabled(), gc.get_threshold()
     seen["directory"] = os.path.basename(os.getcwd())
     if torch := sys.modules.get("torch"):
         seen["threads"] = torch.get_num_threads(), torch.get_num_interop_threads()

@@ -239,3 +239,33 @@ def test_workers_finish_an_import_that_turns_unsafe_half_way(box, fails):
     assert sorted(job.out.split()) == ["no" * fails + rank for rank in "01"]
     assert "outer (rank) up to by_rank; the list ends as by_rank reads RANK" in job.err
     assert imports(box) == ["outer", "big", *["by_rank"] * 3]
+
+
+def test_exit_handlers_see_the_error_that_ended_a_forked_worker(box):
+    install(box, "big")
+    handler = "atexit.register(lambda: print(repr(sys.last_value), sys.last_traceback.tb_lineno))"
+    job = box.run("--verbose", box.write("w.py", f"import atexit, sys, big\n{handler}\nraise KeyError(7)"), status=1)
+    assert "preloading took" in job.err
+    assert job.out == "KeyError(7) 3\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "inside", "after"),
+    [
+        ("import importlib.util as u; u.find_spec('torch'); u.find_spec('torch')", "", 123),
+        ("", "gc.set_threshold(77)", 77),
+        ("", "raise OSError", 123),
+    ],
+)
+def test_an_ordinary_worker_puts_off_garbage_collection_for_torchs_import_alone(box, before, inside, after):
+    install(box, "torch", f"import gc, warnings; print(gc.get_threshold()[0]); warnings.warn('old', None, 2)\n{inside}")
+    install(box, "other", "import gc; print(gc.get_threshold()[0])")
+    script = f"""
+        import atexit, gc; gc.set_threshold(123); atexit.register(__import__, "other"); {before}
+        import torch
+    """
+    job = box.run(box.write("w.py", script), status=int("raise" in inside))
+    assert job.out.split() == ["0", str(after)]
+    assert "w.py:2: UserWarning: old" in job.err
+    assert "sitecustomize" not in job.err
+    assert "importlib" not in job.err
