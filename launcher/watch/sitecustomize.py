@@ -14,6 +14,7 @@ from _thread import allocate_lock, get_ident, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from typing import Any
 
 # Out of the way of a script that closes every descriptor, and opens its own files under the same numbers.
@@ -41,7 +42,7 @@ def hasten_next_import() -> None:
     bootstrap: Any = sys.modules["_frozen_importlib"]
     load = bootstrap._load_unlocked
 
-    def load_without_collecting(spec: Any) -> object:
+    def load_without_collecting(spec: ModuleSpec) -> object:
         bootstrap._load_unlocked = load
         if spec.name != "torch":
             return load(spec)
