@@ -237,7 +237,7 @@ bool is_off(const Given& given) { return lower(trim(given.value)) == "off"; }
 
 std::optional<Strings> read_preload(const Given* modules, const WorkerSettings& settings, Strings& warnings) {
   if (modules != nullptr && is_off(*modules)) return std::nullopt;
-  const auto names = modules != nullptr ? split_list(modules->value, ',') : Strings();
+  auto names = modules != nullptr ? split_list(modules->value, ',') : Strings();
   for (const auto& name : names) {
     if (!is_variable_name(replace_all(name, ".", "_"))) reject(*modules, text("'{}' is not a module's name", name));
   }
