@@ -53,6 +53,10 @@ bool is_about_communication(std::string_view line, bool from_distributed) {
           (from_distributed || mentions_any(line, communication_libraries)));
 }
 
+bool is_timeout(std::string_view error) {
+  return mentions_any(error, std::array{"timed out", "timeout", "monitoredBarrier"});
+}
+
 bool is_nccl_timeout(std::string_view words) { return contains(words, "collective operation timeout"); }
 
 }  // namespace gpulaunch

@@ -243,7 +243,9 @@ std::optional<Failure> explain_stopped(const ExitEvidence& evidence, const Catal
 LastTraceback read_last_traceback(std::string_view errors) {
   const auto lines = readable_lines(errors);
   const auto chain = final_chain(lines, lines_after_fatal_traceback);
-  return {chain.empty() ? Frames() : frames_in(lines, chain.front()), has_lost_contact(lines, chain)};
+  const bool lost_contact = has_lost_contact(lines, chain);
+  if (chain.empty()) return {.lost_contact = lost_contact};
+  return {frames_in(lines, chain.front()), lost_contact, lost_contact && is_timeout(lines[chain.front().exception])};
 }
 
 }  // namespace gpulaunch

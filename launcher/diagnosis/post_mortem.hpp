@@ -31,6 +31,7 @@ std::optional<Failure> explain_stopped(const ExitEvidence& evidence, const Catal
 struct LastTraceback {
   Frames frames;
   bool lost_contact = false;
+  bool timed_out = false;
 };
 LastTraceback read_last_traceback(std::string_view errors);
 

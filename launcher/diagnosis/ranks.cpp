@@ -61,6 +61,7 @@ void add_evidence(std::vector<RankEvidence>& all, RankEvidence added, std::size_
     return;
   }
   alike->is_active = alike->is_active || added.is_active;
+  alike->timed_out = alike->timed_out || added.timed_out;
   append(alike->ranks, added.ranks);
   // The lowest rank stays first, with its host.
   if (added.ranks.front() >= alike->ranks.front()) return;

@@ -32,11 +32,11 @@ struct Case {
     return found;
   }
 
-  // As against a connection that a peer closed.
+  // Gloo closes its connections as it times out, so the rank that only saw that may be the first to exit.
   [[nodiscard]] bool timed_out() const {
-    const auto words = lower(failure.exception.empty() ? failure.output : failure.exception);
-    return failure.kind == FailureKind::hang || contains(words, "timed out") || contains(words, "timeout") ||
-           contains(words, "monitoredbarrier") || is_nccl_timeout(failure.output);
+    return failure.kind == FailureKind::hang ||
+           is_timeout(failure.exception.empty() ? failure.output : failure.exception) ||
+           is_nccl_timeout(failure.output) || std::ranges::any_of(evidence.ranks, &RankEvidence::timed_out);
   }
 };
 

@@ -53,6 +53,7 @@ struct RankEvidence {
   double ended_seconds_ago = 0;
   bool is_active = false;         // it has just printed, or is on a processor
   bool lost_contact = false;      // it has raised an error of torch.distributed's, Gloo's or NCCL's
+  bool timed_out = false;         // and that error was a timeout
   std::string call;               // of torch.distributed's, that it is in or gave up on
   std::string script;             // the file's name
   std::size_t script_digest = 0;  // of its content
@@ -63,7 +64,7 @@ struct RankEvidence {
   HookAnswer hook;
   std::optional<double> stale_lock_seconds;  // the age of a lock file from before this attempt
 };
-GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, call, script,
+GPULAUNCH_JSON(RankEvidence, ranks, host, state, ended_seconds_ago, is_active, lost_contact, timed_out, call, script,
                script_digest, place, stack, loader_place, collectives_started, hook, stale_lock_seconds)
 
 // A key that the workers' store lacks.

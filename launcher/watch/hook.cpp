@@ -188,6 +188,7 @@ RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started) 
   if (rank.state == RankState::finished) return rank;
   const auto last = read_last_traceback(worker.errors);
   rank.lost_contact = last.lost_contact;
+  rank.timed_out = last.timed_out;
   if (worker.has_failed || last.lost_contact) describe_frames(last.frames, rank);
   if (worker.stem.empty()) return rank;
   if (worker.has_failed && rank.place.empty())

@@ -206,6 +206,7 @@ RankEvidence WorkerWatch::as_at_its_timeout(RankEvidence now) {
   auto then = now.lost_contact ? activity_[now.ranks.front()].at_timeout.value_or(now) : now;
   then.state = now.state;
   then.lost_contact = now.lost_contact;
+  then.timed_out = now.timed_out;
   then.host = plan_.host;
   return then;
 }

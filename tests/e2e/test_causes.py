@@ -83,6 +83,20 @@ def test_a_rank_that_a_watchdog_aborts_is_asked_beforehand_and_a_bystander_has_n
     assert "gave up in gloo:all_reduce number 2" in diagnosis["evidence"][1]
 
 
+def test_a_timeout_counts_though_a_rank_that_it_cut_off_exits_first(box):
+    body = """
+        start(200)
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4 if rank == 0 else 200))
+        if rank == 0: atexit.register(time.sleep, 999)
+        if rank == 1: atexit.register(time.sleep, 1)
+        if rank == 2: time.sleep(999)
+        dist.recv(total, 0 if rank == 1 else 2, group)
+    """
+    report, diagnosis = fail(box, body, "--nodes=3")
+    assert "closed by peer" in report
+    assert verdict(diagnosis) == ("ranks.late", [2], "certain")
+
+
 def test_a_timeout_while_rank_0_works_says_so(box):
     body = """
         start()
