@@ -126,7 +126,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int ranks, ncclUniqueId 
   if (socket_interfaces().empty()) return warn("Bootstrap : no socket interface found", ncclInvalidUsage);
   if (ranks >= number("STANDIN_HANGS_FROM_SIZE", ranks + 1)) hang();
   // Timing kernels has crashed NCCL (NVIDIA/nccl issue 2326).
-  if (number("STANDIN_PROFILER_CRASHES", 0) != 0 && !setting("NCCL_PROFILER_PLUGIN").empty()) ::raise(SIGSEGV);
+  if (number("STANDIN_PROFILER_CRASHES", 0) != 0 && !setting("NCCL_PROFILER_PLUGIN").empty()) {
+    // A sanitizer's handler would report this crash as ours.
+    std::signal(SIGSEGV, SIG_DFL);
+    ::raise(SIGSEGV);
+  }
   take_time_to_start();
   const auto network = choose_network();
   if (network.name.empty()) return warn("Failed to initialize any NET plugin", ncclInvalidUsage);
