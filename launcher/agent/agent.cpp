@@ -324,7 +324,7 @@ class Agent {
                           [this](message::Progress progress) { session_.report(std::move(progress)); }, sender()};
     workers_ =
         std::make_unique<Workers>(loop_, reaper_, outputs_, preloader_, logs_, std::move(plan), std::move(reports));
-    node_.release_driver();
+    node_.hold_driver();
     has_workers_.notify();
   }
 

@@ -15,7 +15,7 @@ GPULAUNCH_JSON(GpuDiscovery, driver, gpus, start_seconds)
 
 struct GpuQuery {
   double fabric_seconds = 0;
-  bool hold_driver = false;  // after the answer and until stdin ends, where the GPUs would otherwise stop
+  bool hold_driver = false;  // after the answer, and until stdin ends
 };
 GPULAUNCH_JSON(GpuQuery, fabric_seconds, hold_driver)
 

@@ -250,8 +250,9 @@ Async<std::optional<Inventory>> Discovery::read_again(Inventory known, Environme
   co_return std::move(fresh);
 }
 
-void Discovery::release_driver_at(Instant when) {
-  if (driver_) release_.set(when, [probe = std::exchange(driver_, nullptr)] { probe->call.stop(); });
+void Discovery::hold_driver(const Environment& env, Duration time) {
+  if (!driver_) driver_ = launch("gpus", GpuQuery{.hold_driver = true}, env);
+  release_.set(Clock::now() + time, [this] { std::exchange(driver_, nullptr)->call.stop(); });
 }
 
 void serve_discovery(const std::string& name) {
@@ -262,7 +263,7 @@ void serve_discovery(const std::string& name) {
     const auto [fabric_seconds, hold_driver] = query.get<GpuQuery>();
     const auto found = discover_gpus(env, from_seconds(fabric_seconds));
     agent.send(found);
-    if (hold_driver && !found.gpus.empty() && found.driver.persistence_mode != true) agent.receive();
+    if (hold_driver && !found.gpus.empty()) agent.receive();
   } else if (name == "torch-gpus") {
     agent.send(count_torch_gpus(query.get<TorchGpusQuery>(), env));
   } else if (name == "neighbours") {

@@ -29,8 +29,9 @@ class Discovery {
   Async<std::optional<Inventory>> read_again(Inventory known, Environment env);
   Scope& probes() { return probes_; }
   // Without persistence mode, the driver stops a GPU when its last user leaves, and takes seconds to start it again.
-  // So the probe that found the GPUs stays, with no context, until then.
-  void release_driver_at(Instant when);
+  // Even with it, cuInit is slower for a process that is alone. So the probe that found the GPUs stays, with no
+  // context, for this much longer. If it has left, another takes its place.
+  void hold_driver(const Environment& env, Duration time);
 
  private:
   struct Probe;

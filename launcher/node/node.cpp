@@ -172,8 +172,12 @@ void Node::fit_workers() {
   }
 }
 
-void Node::release_driver() {
-  discovery_.release_driver_at(Clock::now() + from_seconds(settings_.checks.timeout_seconds));
+void Node::hold_driver() {
+  if (inventory_.gpus.empty()) return;
+  // Holding takes 4 MiB of each GPU. With persistence mode it saves little, so it lasts only for an import of torch.
+  const Duration time =
+      inventory_.driver.persistence_mode == true ? 3s : from_seconds(settings_.checks.timeout_seconds);
+  discovery_.hold_driver(variables().env(), time);
 }
 
 Async<> Node::inspect() {

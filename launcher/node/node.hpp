@@ -46,8 +46,8 @@ class Node {
   Async<Findings> configure(std::map<std::string, Plans> plans, Setup setup);
   // Gives the workers another set of variables.
   void adopt(Setup setup);
-  // The workers have started, and will soon hold the GPU driver themselves.
-  void release_driver();
+  // Until the workers, which start now, hold it themselves.
+  void hold_driver();
   Async<Findings> diagnose(FailureInput failure);
   // Ends the probes and the audits.
   Async<> close();

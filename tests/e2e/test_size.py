@@ -1,6 +1,8 @@
 """The number of workers: GPUs that are slow to show, AMD's, those that tasks share, and those that stay idle."""
 
 import fcntl
+import os
+import signal
 
 import pytest
 
@@ -108,11 +110,31 @@ class TestWithoutPersistenceMode:
         assert not self.is_held(box)
 
     @pytest.mark.parametrize("mode", [0, 1])
-    def test_it_is_let_go_while_the_job_runs_and_not_held_with_persistence(self, box, mode):
+    def test_it_is_let_go_while_the_job_runs_and_soon_with_persistence(self, box, mode):
         flags = ["--nodes=1", "--check=off", "--watch=off", f"--check-timeout={999 if mode else 2}"]
         job = box.start(*flags, box.script("ready(); wait_for('go')"), env={"STANDIN_PERSISTENCE": mode})
         box.pid("rank0")
         wait_until(lambda: not self.is_held(box), "the driver to be let go")
+        box.write("go", "")
+        job.ends_with(0)
+
+    def test_it_is_held_again_for_a_restart(self, box):
+        body = "ready(os.environ['TORCHELASTIC_RESTART_COUNT']); wait_for('go')"
+        job = box.start(
+            "--nodes=1",
+            "--nproc-per-node=1",
+            "--max-restarts=1",
+            "--check=off",
+            "--watch=off",
+            box.script(body),
+            env={"STANDIN_PERSISTENCE": 1},
+        )
+        worker = box.pid("0")
+        wait_until(lambda: not self.is_held(box), "the driver to be let go")
+        os.kill(worker, signal.SIGKILL)
+        box.pid("1")
+        wait_until(lambda: self.is_held(box), "the driver to be held", 30)
+        wait_until(lambda: not self.is_held(box), "the driver to be let go again")
         box.write("go", "")
         job.ends_with(0)
 
