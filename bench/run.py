@@ -6,6 +6,7 @@ import sys
 
 import checks
 import failing
+import goodput
 import running
 import scale
 import starting
@@ -27,6 +28,7 @@ ANYWHERE = {
     "watch-cost": watching.cost_over_gloo,
     "judge": watching.judge,
 }
+BY_NAME_ONLY = {"goodput": goodput.goodput}
 ON_A_GPU = {
     "gpu": checks.gpu,
     "gpu-start": starting.start,
@@ -37,10 +39,10 @@ ON_A_GPU = {
 }
 
 if __name__ == "__main__":
-    known = ANYWHERE | ON_A_GPU
+    known = ANYWHERE | ON_A_GPU | BY_NAME_ONLY
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(known))
-    names = parser.parse_args().names or (known if os.path.exists("/dev/nvidiactl") else ANYWHERE)
+    names = parser.parse_args().names or (ANYWHERE | ON_A_GPU if os.path.exists("/dev/nvidiactl") else ANYWHERE)
     if unknown := set(names) - set(known):
         parser.error(f"no benchmark is named {unknown.pop()}")
     board = Scoreboard()

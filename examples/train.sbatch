@@ -1,8 +1,7 @@
 #!/bin/bash
-#SBATCH --nodes=3
-# Add your site's GPUs, such as --gpus-per-node=8. Five minutes before the time limit, the workers get SIGUSR1.
-# That kills a script without a handler for it: then take out the next line.
-#SBATCH --signal=B:USR1@300
+#SBATCH --nodes=3 --requeue --open-mode=append
+# Add your site's GPUs, such as --gpus-per-node=8. A script that saves on SIGTERM can outlast the time limit:
+#   sbatch train.sbatch --stop-before 5m --requeue 10 train.py --checkpoint model.pt
 
 # With exec, the script's signals reach gpulaunch.
 exec gpulaunch --nodes 3 "$@"

@@ -62,6 +62,7 @@ int run(Invocation invocation) {
   log::set_verbosity(settings.reports.verbosity);
   if (settings.tool == Tool::topo) return print(show_topology(settings, env));
   if (settings.tool == Tool::snapshot) return print(take_snapshot(settings, builtin_plugins(), env));
+  if (settings.tool == Tool::bad_hosts) return print(manage_bad_hosts(settings, env));
   // The starter has read it, and the file may be on that machine alone.
   if (invocation.over_ssh) settings.token_file.reset();
   settings.rendezvous.token = read_token(settings.token_file, env);

@@ -19,7 +19,14 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  backoffLimit: 0
+  backoffLimit: 12
+  podFailurePolicy:
+    rules:
+      # An eviction, its peers' stop (143), and a stop for --time-limit (124).
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
+      - {action: Ignore, onExitCodes: {operator: In, values: [124, 143]}}
+      # A lost node counts against the limit. The script's own error ends the job.
+      - {action: FailJob, onExitCodes: {operator: NotIn, values: [75, 137]}}
   template:
     metadata:
       annotations:

@@ -3,8 +3,11 @@
 #include <csignal>
 #include "launcher/agent/attempt_plan.hpp"
 #include "launcher/agent/epilogue.hpp"
+#include "launcher/agent/host_memory.hpp"
 #include "launcher/agent/join_message.hpp"
+#include "launcher/agent/requeue.hpp"
 #include "launcher/agent/server_link.hpp"
+#include "launcher/agent/time_limit.hpp"
 #include "launcher/checks/leadership.hpp"
 #include "launcher/process/keeper_link.hpp"
 #include "launcher/process/stop_signals.hpp"
@@ -60,6 +63,11 @@ class Agent {
                     sender()),
         preloader_(loop, reaper_, setup_.node.workers, setup_.node.checks, setup_.output),
         monitors_(loop, node_),
+        host_memory_(loop, mode_ == Mode::env ? "" : setup_.bad_hosts_file, reporter_),
+        slurm_(loop, reaper_, setup_.env),
+        time_limit_(loop, setup_.stop, setup_.launched,
+                    {[this](PlannedStop stop) { stop_as_planned(std::move(stop)); },
+                     [this](std::string words) { reporter_.publish(event::Notice{{std::move(words)}}); }}),
         logs_(std::make_shared<LogTree>(setup_.output, setup_.directories.logs)),
         stage_(loop),
         in_job_(loop),
@@ -67,6 +75,7 @@ class Agent {
         stage_alarm_(loop),
         reminder_(loop) {
     node_.on_environment([this] { preload(); });
+    reporter_.on_event([this](const Event& event) { host_memory_.take(event); });
   }
 
   // A node's life. A stage ends by itself, by an exception, or by being cancelled; the next one follows in any case.
@@ -79,6 +88,7 @@ class Agent {
     co_await run_stage(epilogue.report_ending());
     co_await run_stage(epilogue.run_last_hooks(hands_over()));
     co_await run_stage(epilogue.complete_report(exit_time));
+    co_await run_stage(leave_word_for_later_jobs());
     co_await run_stage(serve_the_others());
     // A slow reader gets all the output, unless we were told to stop.
     if (signals_.first() != 0) hurry(exit_time);
@@ -122,8 +132,10 @@ class Agent {
     if (setup_.metrics)
       metrics_.emplace(loop_, std::move(setup_.metrics), setup_.rendezvous.token,
                        [this] { return node_metrics(reporter_.state(), session_.membership()); });
+    host_memory_.start_reading();
     co_await link_.host_if_ours();
     co_await node_.survey();
+    co_await host_memory_.settle();
     if (const auto problem = node_.problem()) {
       if (!placement_.one_machine) log::error(problem->message);
       reminder_.set(Clock::now() + doomed_node_timeout,
@@ -145,9 +157,9 @@ class Agent {
       session_.send(message::Monitored{attempt, std::move(findings)});
     });
     co_await workers_->run();
-    workers_.reset();
+    auto ends = std::exchange(workers_, nullptr)->stop_ends();
     reporter_.publish(event::WorkersGone{});
-    session_.workers_gone();
+    session_.workers_gone(std::move(ends));
     co_await monitors_.close();
   }
 
@@ -202,6 +214,13 @@ class Agent {
     co_await node_.close();
     for (auto* scope : {&in_job_, &tasks_.running(), &leadership_.running()})
       co_await scope->wait(Clock::now() + exit_time);
+  }
+
+  Async<> leave_word_for_later_jobs() {
+    co_await host_memory_.settle();
+    if (setup_.most_requeues == 0 || !reporter_.state().speaks_for_job) co_return;
+    const RequeueTerms terms{setup_.most_requeues, signals_.first() != 0, host_memory_.names()};
+    co_await requeue_if_due(slurm_, reporter_, terms);
   }
 
   // A node that was refused or left out goes on hosting the server.
@@ -260,6 +279,9 @@ class Agent {
   void on(const message::Assigned& place) {
     if (node_.problem()) reminder_.cancel();
     reporter_.publish(event::Formed{place});
+    const bool has_slurm_limit = setup_.stop.signal != 0 && !slurm_.job_id().empty();
+    if (has_slurm_limit && place.node_rank == 0 && !std::exchange(follows_slurm_, true))
+      in_job_.start(time_limit_.follow_slurm(slurm_, setup_.env));
   }
 
   void on(const message::Spare& /*spare*/) {
@@ -304,6 +326,7 @@ class Agent {
   }
 
   void carry_out(const node_action::StopWorkers& order) {
+    if (workers_ && order.planned) workers_->stop_to_save(order.signal, from_seconds(order.planned->grace_seconds));
     if (workers_) workers_->stop(order.signal);
     if (workers_ && order.kill) workers_->kill();
   }
@@ -335,6 +358,7 @@ class Agent {
     ended_by_server_ = order.from_server;
     if (!ending_->left_out && (order.from_server || server_)) keeper_.job_ended();
     reminder_.cancel();
+    time_limit_.cancel();
     in_job_.cancel();
     abandon_checks();
     workers_ ? workers_->stop(SIGTERM) : stage_.cancel();
@@ -374,7 +398,13 @@ class Agent {
     }
     if (signals_.is_urgent()) hurry(urgent_exit_time);
     if (ending_ && !workers_) hurry(exit_time);
-    session_.signal(signal, signals_.is_urgent());
+    if (workers_) workers_->cut_saving_short(signal);
+    session_.signal({signal, signals_.is_urgent()});
+  }
+
+  void stop_as_planned(PlannedStop stop) {
+    stop.script = setup_.node.workers.entrypoint.front();
+    session_.signal({setup_.stop.signal, false, std::move(stop)});
   }
 
   // Parts
@@ -394,7 +424,7 @@ class Agent {
     server_address_ = channel.peer_address();
     node_.set_address(channel.local_address());
     tasks_.set_server_port(link_.port());
-    if (server_ && mode_ == Mode::run && !setup_.node.workers.exec)
+    if ((server_ || placement_.starter_hosts_server) && mode_ == Mode::run && !setup_.node.workers.exec)
       save_job_address(scratch_, {server_address_, link_.port(), setup_.rendezvous.token, placement_.run_id,
                                   value_of(setup_.env, "SLURM_JOB_ID")});
   }
@@ -402,7 +432,7 @@ class Agent {
   message::Join join_message() {
     const bool wants_overview = !setup_.reports.html_file.empty() || (metrics_ && placement_.one_machine);
     return make_join(setup_.rendezvous, placement_, node_,
-                     {setup_.local, server_.has_value(), server_address_, wants_overview});
+                     {setup_.local, server_.has_value(), server_address_, wants_overview, host_memory_.names()});
   }
 
   void abandon_checks() {
@@ -454,6 +484,9 @@ class Agent {
   Leadership leadership_;
   Preloader preloader_;
   Monitors monitors_;
+  HostMemory host_memory_;
+  SlurmController slurm_;
+  TimeLimit time_limit_;
   std::shared_ptr<LogTree> logs_;
   std::optional<ServerProcess> server_;
   std::optional<MetricsServer> metrics_;
@@ -468,6 +501,7 @@ class Agent {
   std::unique_ptr<Workers> workers_;
   std::optional<bool> is_ready_spare_;  // set once its check has begun
   std::optional<message::End> ending_;
+  bool follows_slurm_ = false;
   bool ended_by_server_ = false;
   bool reports_ending_ = false;  // of the nodes that share a console, one does
   Instant exit_by_ = never;

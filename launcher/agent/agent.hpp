@@ -4,6 +4,7 @@
 #include "launcher/base/fd.hpp"
 #include "launcher/diagnosis/catalogue.hpp"
 #include "launcher/model/placement.hpp"
+#include "launcher/model/planned_stop.hpp"
 #include "launcher/process/console.hpp"
 #include "launcher/sdk/plugin.hpp"
 
@@ -24,6 +25,10 @@ struct AgentSetup {
   Fd listener;
   Fd metrics;
   const Catalogue& site_errors;
+  const StopPlan& stop;
+  Instant launched;
+  int most_requeues = 0;
+  std::string bad_hosts_file;
 };
 
 // Takes one node through the job, and exits with its status.

@@ -34,6 +34,7 @@ message::Terms terms_of(const RendezvousSettings& rendezvous, const Placement& p
                        .hang_seconds = rendezvous.hang_seconds,
                        .release = GPULAUNCH_VERSION,
                        .takes_evidence = settings.workers.watch != WatchLevel::off};
+  if (terms.run_id == unnamed_job) terms.host_command = digests_of(settings.workers.entrypoint).front();
   // The checks alone need no spares, and are for every node.
   if (terms.command != "run") terms.max_nodes += std::exchange(terms.spares, 0);
   if (terms.max_nodes + terms.spares > 1 && (terms.can_regroup() || rendezvous.node_timeout))
@@ -75,7 +76,8 @@ message::Join make_join(const RendezvousSettings& rendezvous, const Placement& p
           .payload = dump_json(report),
           .command_digests = digests_of(workers.entrypoint),
           .rank_doubt = placement.rank_doubt,
-          .wants_overview = role.wants_overview};
+          .wants_overview = role.wants_overview,
+          .bad_hosts = role.bad_hosts};
 }
 
 }  // namespace gpulaunch

@@ -11,6 +11,7 @@ struct NodeRole {
   bool hosts_server = false;
   std::string server_address;
   bool wants_overview = false;
+  Strings bad_hosts;
 };
 
 message::Terms terms_of(const RendezvousSettings& rendezvous, const Placement& placement, const Node& node);

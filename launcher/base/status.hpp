@@ -12,6 +12,7 @@ inline constexpr int usage = 2;
 inline constexpr int check_failed = 69;
 inline constexpr int internal_error = 70;
 inline constexpr int job_broken = 75;
+inline constexpr int unfinished = 124;
 inline constexpr int not_executable = 126;
 inline constexpr int not_found = 127;
 constexpr int from_signal(int signal) { return 128 + signal; }

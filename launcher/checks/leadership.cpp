@@ -2,6 +2,8 @@
 
 #include <boost/asio/post.hpp>
 
+#include "launcher/base/ranges.hpp"
+
 namespace gpulaunch {
 namespace {
 
@@ -39,7 +41,8 @@ Async<message::Results> Leadership::run_round(message::OpenRound round) {
 
 Async<message::Verdict> Leadership::check_alone(message::Join join, Tasks& tasks) {
   message::Lead lead;
-  lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, {}, join.payload});
+  lead.nodes.push_back(
+      {join.host, join.role, join.workers, join.hosts_server, {}, join.payload, has(join.bad_hosts, join.host)});
   Leader leader(loop_, node_, settings_, lead,
                 [this, &tasks](message::OpenRound round) { return run_round_alone(std::move(round), tasks); });
   message::Verdict verdict;

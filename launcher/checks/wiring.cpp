@@ -43,6 +43,11 @@ Findings compare_members(const std::vector<Member>& members) {
                 join(member.report.plugins, ", "), leader.entry.host, join(leader.report.plugins, ", ")),
            "give every node the same configuration", host});
     }
+    if (member.entry.is_remembered) {
+      findings.push_back({"launcher.host_remembered", Severity::note,
+                          "this host had a fault in an earlier job, so it is checked more fully",
+                          "gpulaunch bad-hosts says which, and can forget it", host});
+    }
     if (member.entry.asked_rank == 0) asked_for_zero.push_back(host);
   }
   if (asked_for_zero.size() > 1) {
@@ -59,7 +64,7 @@ std::vector<NodeInfo> take_node_infos(std::vector<Member>& members) {
   for (auto& member : members) {
     const bool over_loopback = is_loopback_address(member.report.address) && !server.empty();
     nodes.push_back({member.entry.host, member.entry.workers, over_loopback ? server : member.report.address,
-                     Facts(std::exchange(member.report.facts, {}))});
+                     Facts(std::exchange(member.report.facts, {})), member.entry.is_remembered});
   }
   return nodes;
 }

@@ -7,7 +7,7 @@
 
 namespace gpulaunch {
 
-inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot", "server", "status"};
+inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot", "server", "status", "bad-hosts"};
 
 struct Arguments {
   std::string subcommand;  // empty for a run

@@ -20,6 +20,7 @@ Usage:
   gpulaunch snapshot [flags] DIR    Save what discovery reads, for a bug report; --sysroot DIR replays it
   gpulaunch server [flags]          A rendezvous server for many jobs, which outlives any of their nodes
   gpulaunch status [flags]          Show running jobs: their nodes, ranks, attempt and findings
+  gpulaunch bad-hosts [VERB]        Hosts that failed earlier jobs: list, exclude, forget HOST... or clear
 
 Examples:
   gpulaunch --nodes 3 train.py --epochs 2
@@ -43,7 +44,8 @@ A flag --some-name is also the variable GPULAUNCH_SOME_NAME and the TOML key som
 Strongest first: flag, GPULAUNCH_*, PET_*, TOML.
 
 Exit status: 0 success; the first failed worker's; 128 + a stopping signal; 2 bad flags or configuration;
-69 a check failed; 75 the job did not form, lost a node or hung; 126, 127 the entrypoint cannot run or was not found.
+69 a check failed; 75 the job did not form, lost a node or hung; 124 it was stopped for its time limit;
+126, 127 the entrypoint cannot run or was not found.
 )";
 
 constexpr auto headings = std::to_array<std::pair<OptionGroup, std::string_view>>({

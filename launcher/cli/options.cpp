@@ -36,6 +36,11 @@ constexpr auto option_table = std::to_array<Option>({
     {"node-timeout", ours, job, "SECONDS",
      "Give a silent node up after this long (60, if the job can restart or resize)"},
     {"hang-timeout", ours, job, "SECONDS", "After this long without progress, show every rank's stack and fail"},
+    {"time-limit", ours, job, "TIME", "Stop the workers ahead of this, and exit with 124 (Slurm's own limit)"},
+    {"stop-before", ours, job, "TIME", "How long before the limit they get the signal to save (120, or half of it)"},
+    {"stop-signal", ours, job, "SIGNAL", "That signal (TERM). With none of these three flags, none is sent early"},
+    {"requeue", ours, job, "N", "Under Slurm, requeue after such a stop, a pre-emption or a hardware failure"},
+    {"bad-hosts-file", ours, job, "FILE|off", "Where faulty hosts are remembered (in ~/.local/state/gpulaunch)"},
     {"watch", ours, job, "off|on|full",
      "Name slow and stuck ranks, and find a failure's cause (on). With status: a live view"},
 
@@ -51,7 +56,7 @@ constexpr auto option_table = std::to_array<Option>({
     {"report", ours, checks, "FILE", "Write the variables, findings and outcome as JSON"},
     {"html", command_line_only, checks, "FILE",
      "Keep a web page of the job; with doctor, of the topology and bandwidths"},
-    {"json", command_line_only, checks, "", "With doctor, env, topo and status: print that JSON"},
+    {"json", command_line_only, checks, "", "With doctor, env, topo, status and bad-hosts: print that JSON"},
 
     {"module", torchrun, entrypoint, "", "SCRIPT is a module, as with python -m", 'm'},
     {"no-python", torchrun, entrypoint, "", "SCRIPT is a program"},

@@ -324,6 +324,45 @@ CheckSettings read_checks(const Lookup& given, std::vector<PluginSpec> plugins) 
   return settings;
 }
 
+// A configuration file may also be used outside Slurm.
+void do_without_slurm(const Given& given, const std::string& problem, Strings& warnings) {
+  if (given.source == Source::flag) reject(given, problem);
+  warnings.push_back(text("{} has no effect: {}", given.place, problem));
+}
+
+void read_time_limit(const Lookup& given, const Environment& env, Settings& settings) {
+  // Slurm's variables do not travel over ssh.
+  const bool under_slurm = env.contains("SLURM_JOB_ID") && !settings.hosts && !settings.host_file;
+  const auto* limit = given("time-limit");
+  const auto* before = given("stop-before");
+  const auto* signal = given("stop-signal");
+  auto& plan = settings.stop;
+  if (limit != nullptr) plan.limit_seconds = to_duration(*limit);
+  if (before != nullptr) plan.before_seconds = to_duration(*before);
+  if (limit != nullptr && before != nullptr && plan.before_seconds >= plan.limit_seconds)
+    reject(*before, text("'{}' leaves no time to run within {} '{}'", before->value, limit->place, limit->value));
+  const int number = signal != nullptr ? to_catchable_signal(*signal) : SIGTERM;
+  if (const auto* requeues = given("requeue")) settings.most_requeues = to_integer(*requeues, 0, INT_MAX);
+  if (settings.most_requeues > 0 && !under_slurm) {
+    settings.most_requeues = 0;
+    settings.warnings.push_back(text("{} has no effect: this is no Slurm job", given("requeue")->place));
+  }
+  const auto* other = before != nullptr ? before : signal;
+  if (limit != nullptr || (other != nullptr && under_slurm)) {
+    plan.signal = number;
+  } else if (other != nullptr) {
+    do_without_slurm(*other, "outside Slurm, this needs --time-limit", settings.warnings);
+  }
+}
+
+std::string read_bad_hosts_file(const Given* file, const Environment& env) {
+  if (file != nullptr) return is_off(*file) ? "" : file->value;
+  const auto home = value_of(env, "HOME");
+  auto state = value_of(env, "XDG_STATE_HOME");
+  if (!state.starts_with('/')) state = home.empty() ? "" : home + "/.local/state";
+  return state.empty() ? "" : state + "/gpulaunch/bad-hosts.json";
+}
+
 void refuse_supervision_with_exec(const Lookup& given, const Settings& settings) {
   for (const auto* name : {"max-restarts",
                            "log-dir",
@@ -343,12 +382,16 @@ void refuse_supervision_with_exec(const Lookup& given, const Settings& settings)
                            "spares",
                            "node-timeout",
                            "hang-timeout",
+                           "time-limit",
+                           "stop-before",
+                           "stop-signal",
+                           "requeue",
                            "metrics-port",
                            "preload"}) {
     // PET_* variables may well be meant for a torchrun that the entrypoint starts.
     const auto* option = given(name);
     if (option == nullptr || option->source == Source::pet_variable) continue;
-    const bool is_default = has(Strings{"max-restarts", "redirects", "tee"}, name) && option->value == "0";
+    const bool is_default = has(Strings{"max-restarts", "redirects", "tee", "requeue"}, name) && option->value == "0";
     const bool is_unused = std::string_view(name) == "preload" && is_off(*option);
     if (is_default || is_unused || (find_option(name)->is_switch() && !to_switch(*option))) continue;
     reject(*option, "this needs a launcher that stays to supervise the workers, so it cannot be used with --exec");
@@ -390,7 +433,7 @@ void check_operands(const Lookup& given, const std::string& subcommand, Settings
     settings.snapshot_dir = operands.front();
   } else if (settings.tool == Tool::status && operands.size() == 1 && parse_integer(operands.front()) > 0) {
     settings.status.slurm_job = operands.front();
-  } else if (!operands.empty()) {
+  } else if (!operands.empty() && settings.tool != Tool::bad_hosts) {
     throw UsageError(text("gpulaunch {} runs no script, but was given '{}'", subcommand, operands.front()));
   }
 }
@@ -434,8 +477,11 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
 
   if (const auto* directory = given("site-dir")) settings.site_dir = to_directory(*directory);
   if (const auto* directory = given("sysroot")) settings.sysroot = to_directory(*directory);
+  // A snapshot's hosts are not ours.
+  if (settings.sysroot.empty()) settings.bad_hosts_file = read_bad_hosts_file(given("bad-hosts-file"), env);
   check_operands(given, arguments.subcommand, settings);
   if (settings.workers.exec) refuse_supervision_with_exec(given, settings);
+  if (settings.mode == Mode::run) read_time_limit(given, env, settings);
   return settings;
 }
 

@@ -9,13 +9,14 @@
 #include "launcher/cli/arguments.hpp"
 #include "launcher/cli/config.hpp"
 #include "launcher/cli/values.hpp"
+#include "launcher/model/planned_stop.hpp"
 #include "launcher/model/settings.hpp"
 
 namespace gpulaunch {
 
 // Commands that are no node of a job.
-enum class Tool { none, topo, snapshot, server, status };
-GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot", "server", "status")
+enum class Tool { none, topo, snapshot, server, status, bad_hosts };
+GPULAUNCH_JSON_ENUM(Tool, "", "topo", "snapshot", "server", "status", "bad-hosts")
 
 struct StatusSettings {
   std::string slurm_job;
@@ -32,6 +33,9 @@ struct Settings {
   CheckSettings checks;
   ReportSettings reports;
   StatusSettings status;
+  StopPlan stop;
+  int most_requeues = 0;
+  std::string bad_hosts_file;  // empty for none
   std::optional<Given> hosts;
   std::optional<Given> host_file;
   std::optional<Given> token_file;

@@ -1,9 +1,12 @@
 #include "launcher/cli/values.hpp"
 
 #include <climits>
+#include <csignal>
 
 #include "launcher/base/address.hpp"
+#include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
+#include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
 
 namespace gpulaunch {
@@ -38,11 +41,23 @@ int to_integer(const Given& given, int least, int most) {
 }
 
 double to_duration(const Given& given, bool may_be_zero) {
-  const auto seconds = parse_number(trim(given.value));
+  const auto seconds = parse_duration(trim(given.value));
   if (!seconds || *seconds < 0 || (*seconds == 0 && !may_be_zero)) {
-    reject(given, text("'{}' is not a number of seconds{}", given.value, may_be_zero ? "" : " above 0"));
+    reject(given, text("'{}' is not a number of seconds{}, or a time such as 90m or 4:00:00", given.value,
+                       may_be_zero ? "" : " above 0"));
   }
   return *seconds;
+}
+
+int to_catchable_signal(const Given& given) {
+  const auto word = upper(trim(given.value));
+  const auto number = parse_integer(word);
+  const auto name = number > 0 && number < NSIG ? signal_name(static_cast<int>(number.value_or(0))) : word;
+  const auto signal = signal_number(name.starts_with("SIG") ? name : "SIG" + name);
+  if (!signal) reject(given, text("'{}' is not a signal, such as TERM or USR1", given.value));
+  if (has(std::array{SIGKILL, SIGSTOP, SIGCONT, SIGCHLD}, *signal))
+    reject(given, text("a script cannot save on {}", signal_name(*signal)));
+  return *signal;
 }
 
 bool to_switch(const Given& given) {

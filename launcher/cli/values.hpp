@@ -14,6 +14,8 @@ namespace gpulaunch {
 
 int to_integer(const Given& given, int least, int most);
 double to_duration(const Given& given, bool may_be_zero = false);
+// By its name, with or without SIG, or by its number.
+int to_catchable_signal(const Given& given);
 bool to_switch(const Given& given);
 // One of the choices, whatever its letter case.
 std::string to_choice(const Given& given, const Strings& choices);

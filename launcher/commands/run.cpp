@@ -134,16 +134,21 @@ Fd listen_for_metrics(const Settings& settings, const Placement& placement, cons
 }
 
 int keep_nodes(const Settings& settings, Placement placement, const std::vector<BuiltinPlugin>& builtins,
-               const Environment& env, Fd control) {
+               const Environment& env, Fd control, Instant launched) {
   check_destinations(settings);
   const auto site_errors = read_site_errors(settings.site_dir);
+  Fd listener =
+      placement.one_machine ? listen_for_nodes(placement.loopback_only ? placement.host : "", placement.port) : Fd();
+  if (listener) placement.port = local_port(listener);
+  // Before the keeper, which then spares it.
+  std::optional<StartersServer> server;
+  if (listener && placement.starter_hosts_server)
+    server.emplace(std::exchange(listener, {}),
+                   StartersServer::Setup{settings.rendezvous.token, env, settings.rendezvous.store_clients});
   Keeper keeper({settings.workers.stop_signals, settings.workers.grace_seconds}, std::move(control));
   if (placement.local_nodes > 1) log::debug(text("running all {} nodes on this machine", placement.local_nodes));
   for (const auto& warning : settings.warnings) log::warn(warning);
 
-  Fd listener =
-      placement.one_machine ? listen_for_nodes(placement.loopback_only ? placement.host : "", placement.port) : Fd();
-  if (listener) placement.port = local_port(listener);
   Fd metrics = listen_for_metrics(settings, placement, env);
   Console console;
   for (int index = 0; index < placement.local_nodes; ++index) {
@@ -162,7 +167,11 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
                  std::move(*link),
                  std::exchange(listener, {}),
                  std::exchange(metrics, {}),
-                 site_errors});
+                 site_errors,
+                 settings.stop,
+                 launched,
+                 settings.most_requeues,
+                 settings.bad_hosts_file});
     listener.reset();
     metrics.reset();
   }
@@ -183,9 +192,12 @@ std::string read_token(const std::optional<Given>& file, const Environment& env)
 int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Environment env, Invocation invocation) {
   auto& rendezvous = settings.rendezvous;
 
-  const auto gpus_owed = take_over_from_srun(env);
+  const auto began = Clock::now();
+  const auto step = take_over_from_srun(env);
   auto here = read_context(settings, env, invocation.over_ssh);
-  here.gpus_owed = gpus_owed;
+  if (step) here.gpus_owed = step->gpus;
+  here.starter = step ? step->starter : invocation.over_ssh.value_or(SshNode()).starter;
+  const auto launched = began - from_seconds(here.starter.age_seconds);
   auto placement = place(settings.mode, rendezvous, here);
   if (settings.workers.exec && placement.local_nodes > 1)
     throw UsageError("--exec makes this process one node's entrypoint, so it cannot start several nodes");
@@ -193,6 +205,8 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   if (placement.waiting_hint.empty() && !placement.one_command && settings.workers.launch != Launch::program)
     placement.waiting_hint = look_for_a_stray_flag(settings.workers.entrypoint);
   respect_nohup(settings.workers.stop_signals);
+  // Without a supervised run, there is nothing to outlive a node.
+  if (any_failure_counts(settings)) placement.starter_hosts_server = false;
 
   if (rendezvous.token.empty() && (placement.starter != Starter::none || placement.one_machine))
     rendezvous.token = made_token_prefix + hexadecimal(random_bytes(32));
@@ -205,7 +219,8 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
                            rendezvous.join_seconds,
                            any_failure_counts(settings),
                            settings.workers.exec,
-                           settings.mode != Mode::run};
+                           settings.mode != Mode::run,
+                           launched};
     return placement.starter == Starter::srun ? start_with_srun(order) : start_over_ssh(order);
   }
   env.erase(token_variable);
@@ -213,7 +228,7 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
     settings.output.prefix_template = "[${role_name}${rank}]:";
   settle_address(placement, rendezvous, env);
   default_worker_count(settings.workers, placement, invocation.over_ssh);
-  return keep_nodes(settings, placement, builtins, env, std::move(invocation.control));
+  return keep_nodes(settings, placement, builtins, env, std::move(invocation.control), launched);
 }
 
 }  // namespace gpulaunch

@@ -66,7 +66,7 @@ bool is_in_slurm_job(const std::string& job, const Environment& env) {
 // A batch script may set a TMPDIR that the login node knows nothing of. The job's own processes have it.
 Environment with_jobs_tmpdir(const std::string& job, Environment env) {
   for (const auto& process : list_directory("/proc")) {
-    if (!parse_integer(process) || read_attribute(text("/proc/{}/comm", process)) != "gl-agent") continue;
+    if (!parse_integer(process) || !read_attribute(text("/proc/{}/comm", process)).starts_with("gl-")) continue;
     const auto variables = split(read_file(text("/proc/{}/environ", process)).value_or(""), '\0');
     if (!has(variables, "SLURM_JOB_ID=" + job)) continue;
     for (const auto& variable : variables) {
@@ -87,6 +87,11 @@ std::vector<JobAddress> find_servers(const Settings& settings, const Environment
   std::erase_if(servers, [&](const JobAddress& server) {
     return rendezvous.run_id.value_or(server.run_id) != server.run_id ||
            (!slurm_job.empty() && server.slurm_job != slurm_job);
+  });
+  // A starter that hosts the server leaves its address too, as does each of its nodes.
+  std::set<std::pair<int, std::string>> seen;
+  std::erase_if(servers, [&](const JobAddress& job) {
+    return !seen.emplace(job.port, job.token.empty() ? job.host : job.token).second;
   });
   return servers;
 }

@@ -50,6 +50,9 @@ struct Failure {
 GPULAUNCH_JSON(Failure, kind, host, rank, local_rank, pid, status, signal, detail, exception, output, error_file,
                diagnosis)
 
+// How the detail starts for a node that was lost because it was told to go.
+inline constexpr std::string_view signalled_node_detail = "it received";
+
 // One cause of a job's restarts.
 struct RepeatedFailure {
   int attempt = 0;  // the first that it ended

@@ -17,6 +17,14 @@ struct ListedHost {
   bool operator==(const ListedHost&) const = default;
 };
 
+// What a command that starts nodes on other machines tells them.
+struct StarterNote {
+  double age_seconds = 0;  // of that command
+  std::string server_host;
+  int server_port = 0;  // 0 where it leaves the server to the first node
+};
+GPULAUNCH_JSON(StarterNote, age_seconds, server_host, server_port)
+
 enum class Hosting {
   always,
   if_address_is_ours,
@@ -61,6 +69,9 @@ struct Placement {
   std::string rank_doubt;    // why node_rank may be a slip
   bool counted_by_scheduler = false;
   bool answers_for_slurm = false;  // the workers' SLURM_ variables are to describe them
+  bool starter_hosts_server = false;
+
+  [[nodiscard]] bool can_lose_a_node() const { return std::max(nodes_to_start, local_nodes) > nodes.min; }
 };
 
 }  // namespace gpulaunch

@@ -36,6 +36,7 @@ Placement on_this_machine(const RendezvousSettings& settings, const LaunchContex
   placement.spares = settings.spares;
   placement.local_nodes = settings.nodes.max + settings.spares;
   placement.one_machine = placement.loopback_only = placement.one_command = true;
+  placement.starter_hosts_server = placement.can_lose_a_node();
   placement.host = loopback;
   placement.console = "this machine";
   // Under c10d, torchrun's MASTER_PORT is not the endpoint's, and several jobs may name the same endpoint.
@@ -116,16 +117,6 @@ Placement join_others(const RendezvousSettings& settings, const LaunchContext& h
   return placement;
 }
 
-// Below the kernel's own range, and apart from torchrun's. Another job may have the first, so there are several.
-std::vector<int> ports_for(const std::string& run_id) {
-  constexpr unsigned lowest = 20000;
-  constexpr unsigned range = 9000;
-  unsigned hash = 0;
-  for (const unsigned char letter : run_id) hash = hash * 131 + letter;
-  return collect(std::array{0U, 1U, 2U, 3U},
-                 [&](unsigned step) { return static_cast<int>(lowest + (hash % range + step * 2003) % range); });
-}
-
 // --nodes counts machines, and each task is a node of ours.
 NodeCount count_gang(const RendezvousSettings& settings, const Gang& gang) {
   if (!gang.tasks) return settings.nodes;
@@ -154,6 +145,13 @@ Placement join_gang(RendezvousSettings settings, const Gang& gang, const LaunchC
     placement.nodes = settings.nodes;
     placement.node_rank = settings.node_rank;
     placement.run_id = settings.run_id.value_or(gang.run_id.empty() ? unnamed_job : gang.run_id);
+  }
+  if (here.starter.server_port != 0) {
+    placement.starter_hosts_server = true;
+    placement.hosting = Hosting::leave_to_others;
+    placement.host = here.starter.server_host;
+    placement.port = here.starter.server_port;
+  } else if (!has_address) {
     placement.hosting = gang.is_first ? Hosting::always : Hosting::leave_to_others;
     placement.loopback_only = gang.machines == 1;
     placement.host = placement.loopback_only ? loopback : gang.first_host;
@@ -197,6 +195,10 @@ Placement start_elsewhere(Starter starter, const RendezvousSettings& settings, i
   placement.nodes = settings.has_count ? settings.nodes : NodeCount{all_but_spares, all_but_spares};
   placement.nodes_to_start = std::min(available, placement.nodes.max + settings.spares);
   placement.run_id = here.fresh_id;
+  // A login node's firewall may admit only Slurm's own ports.
+  const bool is_in_reach = starter == Starter::ssh || here.env.contains("SLURMD_NODENAME");
+  placement.starter_hosts_server = placement.can_lose_a_node() && is_in_reach && !settings.endpoint &&
+                                   !settings.master_addr && !settings.master_port;
   if (available < placement.nodes.min) {
     throw UsageError(text("the job needs {}, and {} {}. To run them all on this machine, use --local",
                           counted(placement.nodes.min, "node"),
@@ -278,6 +280,15 @@ Placement place_without_gang(const RendezvousSettings& settings, const LaunchCon
 }
 
 }  // namespace
+
+std::vector<int> ports_for(const std::string& run_id) {
+  constexpr unsigned lowest = 20000;
+  constexpr unsigned range = 9000;
+  unsigned hash = 0;
+  for (const unsigned char letter : run_id) hash = hash * 131 + letter;
+  return collect(std::array{0U, 1U, 2U, 3U},
+                 [&](unsigned step) { return static_cast<int>(lowest + (hash % range + step * 2003) % range); });
+}
 
 Placement place(Mode mode, const RendezvousSettings& rendezvous, const LaunchContext& here) {
   if (mode == Mode::env) return {.host = loopback, .hosting = Hosting::leave_to_others};

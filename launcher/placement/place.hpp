@@ -17,8 +17,9 @@ struct SshNode {
   std::string first_host;
   std::string run_id;
   std::optional<int> slots;
+  StarterNote starter;
 };
-GPULAUNCH_JSON(SshNode, index, count, first_host, run_id, slots)
+GPULAUNCH_JSON(SshNode, index, count, first_host, run_id, slots, starter)
 
 struct LaunchContext {
   Environment env;
@@ -30,10 +31,14 @@ struct LaunchContext {
   std::optional<int> gpus_owed;            // set in a step that we started: the allocation's GPUs on this node
   std::vector<ListedHost> hosts;
   std::optional<SshNode> over_ssh;
+  StarterNote starter;
   std::string stderr_id;
   bool is_init = false;  // PID 1
   std::string fresh_id;  // for a job that needs a name of its own
 };
+
+// Below the kernel's own range, and apart from torchrun's. Another job may have the first, so there are several.
+std::vector<int> ports_for(const std::string& run_id);
 
 // Throws UsageError.
 Placement place(Mode mode, const RendezvousSettings& rendezvous, const LaunchContext& here);

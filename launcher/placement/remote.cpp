@@ -9,11 +9,13 @@
 #include "launcher/base/status.hpp"
 #include "launcher/net/seal.hpp"
 #include "launcher/process/spawn.hpp"
+#include "launcher/protocol/handshake.hpp"
 
 namespace gpulaunch::remote {
 namespace {
 
 constexpr std::size_t length_digits = 10;
+constexpr auto greeting_time = 5s;
 
 // Exactly, since the signals that follow are the keeper's to read.
 std::string read_input(std::size_t size) {
@@ -25,6 +27,29 @@ std::string read_input(std::size_t size) {
     done += got;
   }
   return bytes;
+}
+
+std::string encode_block(const Command& content) {
+  const auto bytes = encode_command(content);
+  return text("{:0{}}", bytes.size(), length_digits) + bytes;
+}
+
+Command read_block() { return decode_command(read_input(parse_integer(read_input(length_digits)).value_or(0))); }
+
+Async<> answer(Loop& loop, Invitation invitation) {
+  const Strings addresses(1, invitation.host);
+  const Credentials credentials{invitation.token};
+  const auto connection = co_await dial_server(loop, addresses, invitation.port, credentials, greeting_time);
+  write_all(STDOUT_FILENO, text("{}{:d}\n", reaches_server, connection.channel != nullptr));
+}
+
+void answer_invitation() {
+  const auto fields = read_block().argv;
+  const Invitation invitation{fields.at(0), static_cast<int>(parse_integer(fields.at(1)).value_or(0)), fields.at(2)};
+  if (invitation.port == 0) return;
+  Loop loop(1);
+  start(loop, answer(loop, invitation));
+  loop.run();
 }
 
 }  // namespace
@@ -49,13 +74,17 @@ std::string identity_of(std::string_view program) { return hexadecimal(digest_of
 std::string encode(const Order& order) {
   Command all{{order.directory, dump_json(order.node)}, order.env};
   append(all.argv, order.words);
-  const auto bytes = encode_command(all);
-  return text("{:0{}}", bytes.size(), length_digits) + bytes;
+  return encode_block(all);
+}
+
+std::string encode(const Invitation& invitation) {
+  return encode_block({{invitation.host, std::to_string(invitation.port), invitation.token}});
 }
 
 Order accept_order(Fd& control) {
   write_all(STDOUT_FILENO, text("\n{}{}\n", ready, value_of(current_environment(), "SSH_CONNECTION")));
-  const auto all = decode_command(read_input(parse_integer(read_input(length_digits)).value_or(0)));
+  answer_invitation();
+  const auto all = read_block();
   control = Fd(checked(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3), "dup"));
   ::dup2(Fd(::open("/dev/null", O_RDONLY | O_CLOEXEC)).get(), STDIN_FILENO);
   Order order{all.argv.at(0), parse_json(all.argv.at(1)).get<SshNode>(), {all.argv.begin() + 2, all.argv.end()}};

@@ -14,10 +14,21 @@ inline constexpr std::string_view wants_program = "gpulaunch is missing";
 // Followed by SSH_CONNECTION.
 inline constexpr std::string_view ready = "gpulaunch is ready: ";
 
+// Followed by 1 or 0, in answer to an Invitation.
+inline constexpr std::string_view reaches_server = "gpulaunch reaches the server: ";
+
 // Reads "IDENTITY SIZE" and our path. Runs the same build from there or from a cache, or else asks for it.
 std::string bootstrap_command();
 std::string own_program();
 std::string identity_of(std::string_view program);
+
+// Comes before the order, and asks whether the node can reach a server in the starter. Port 0 asks nothing.
+struct Invitation {
+  std::string host;
+  int port = 0;
+  std::string token;
+};
+std::string encode(const Invitation& invitation);
 
 struct Order {
   std::string directory;

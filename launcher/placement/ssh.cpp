@@ -68,18 +68,39 @@ struct Login {
     co_await asio::async_write(input, asio::buffer(bytes), into(ignored));
   }
 
+  Async<std::optional<std::string>> next_line() {
+    ErrorCode error;
+    const auto size = co_await asio::async_read_until(output, asio::dynamic_buffer(unread), '\n', into(error));
+    if (error) co_return std::nullopt;
+    co_return std::exchange(unread, unread.substr(size)).substr(0, size - 1);
+  }
+
+  // Of SSH_CONNECTION; empty where the server did not set it.
+  [[nodiscard]] std::string address(std::size_t place) const {
+    return connection && connection->size() == 4 ? connection->at(place) : "";
+  }
+  // Where the host saw us come from, and where ssh reached it.
+  [[nodiscard]] std::string our_address() const { return address(0); }
+  [[nodiscard]] std::string its_address() const { return address(2); }
+
+  Async<> invite(remote::Invitation invitation) {
+    const auto bytes = remote::encode(invitation);
+    co_await send(bytes);
+    if (invitation.port == 0) co_return;
+    const auto line = co_await next_line();
+    reaches_server = line == text("{}1", remote::reaches_server);
+  }
+
   Async<> bootstrap(std::string_view program, std::string preamble, Instant deadline) {
     timeout.set(deadline, [this] {
       timed_out = true;
       output.close();
     });
     co_await send(preamble);
-    for (std::string unread; !connection;) {
-      ErrorCode error;
-      const auto size = co_await asio::async_read_until(output, asio::dynamic_buffer(unread), '\n', into(error));
-      if (error) break;
-      const auto line = std::exchange(unread, unread.substr(size)).substr(0, size - 1);
-      if (line.starts_with(remote::ready)) connection = split_list(line.substr(remote::ready.size()), ' ');
+    while (!connection) {
+      const auto line = co_await next_line();
+      if (!line) break;
+      if (line->starts_with(remote::ready)) connection = split_list(line->substr(remote::ready.size()), ' ');
       if (line != remote::wants_program) continue;
       timeout.cancel();
       co_await send(program);
@@ -95,20 +116,19 @@ struct Login {
   Alarm timeout;
   std::optional<Child> ssh;
   std::optional<Strings> connection;  // the client's address and port, and then the server's
+  std::string unread;
   bool timed_out = false;
+  bool reaches_server = false;
 };
 
 // The address at which ssh reached the first host, since its name may be an alias that only this machine knows.
 std::string first_address(const std::vector<Login*>& logins) {
-  const auto field = [](const Login* login, std::size_t place) {
-    return login->connection && login->connection->size() == 4 ? login->connection->at(place) : "";
-  };
   const auto& name = logins.front()->host.name;
-  auto address = field(logins.front(), 2);
+  auto address = logins.front()->its_address();
   if (address.empty()) return name.substr(name.find('@') + 1);
   // It is this machine, then, which the others saw us come from.
   for (const auto* other : logins) {
-    if (is_loopback_address(address) && !field(other, 0).empty()) address = field(other, 0);
+    if (is_loopback_address(address) && !other->our_address().empty()) address = other->our_address();
   }
   return address;
 }
@@ -133,6 +153,7 @@ class SshStarter {
     co_await stage_.wait();
     if (!status_) status_ = status_of_nodes();
     for (auto& login : logins_) login.ssh->signal_group(SIGKILL);
+    server_.reset();
     // A slow reader gets all the output, unless we were told to stop.
     give_up_at_ = never;
     if (stopped_at_) give_up_at(std::max(*stopped_at_ + draining_time, Clock::now() + 1s));
@@ -154,6 +175,7 @@ class SshStarter {
     log::info(text("starting {} over ssh", counted(std::ssize(order_.placement.hosts), "node")));
     co_await log_in();
     if (choose_nodes()) {
+      co_await offer_server();
       co_await start_nodes();
       co_await supervise();
     } else {
@@ -196,6 +218,22 @@ class SshStarter {
     return enough;
   }
 
+  // A laptop behind a firewall or a jump host cannot be reached.
+  Async<> offer_server() {
+    server_ = host_server(order_);
+    for (auto* node : nodes_) {
+      const int port = server_ && !node->our_address().empty() ? server_->port() : 0;
+      greetings_.start(node->invite({node->our_address(), port, order_.env.at(token_variable)}));
+    }
+    co_await greetings_.wait(Clock::now() + login_time);
+    co_await greetings_.close();
+    const auto cut_off = std::ranges::find(nodes_, false, &Login::reaches_server);
+    if (!server_ || cut_off == nodes_.end()) co_return;
+    log::info(text("{} cannot reach this machine, so {} hosts the rendezvous, and the job cannot outlive it",
+                   (*cut_off)->host.name, nodes_.front()->host.name));
+    server_.reset();
+  }
+
   Async<> start_nodes() {
     remote::Order order{fs::current_path(),
                         {0, static_cast<int>(nodes_.size()), first_address(nodes_), order_.placement.run_id},
@@ -203,6 +241,8 @@ class SshStarter {
                         environment_to_send(order_.env)};
     for (auto* login : nodes_) {
       order.node.slots = login->host.slots;
+      order.node.starter = {to_seconds(Clock::now() - order_.launched), login->our_address(),
+                            server_ ? server_->port() : 0};
       const auto bytes = remote::encode(order);
       co_await login->send(bytes);
       set_nonblocking(login->output.native_handle());
@@ -213,13 +253,22 @@ class SshStarter {
   }
 
   Async<> supervise() {
-    while (running() >= order_.placement.nodes.min && !nodes_.front()->status()) co_await reaper_.changes().wait();
+    while (running() >= order_.placement.nodes.min && (server_ || !nodes_.front()->status()) && !has_succeeded())
+      co_await reaper_.changes().wait();
     tell_nodes(sibling_agent_ended);
-    const bool succeeded =
-        std::ranges::any_of(nodes_, [](const Login* node) { return node->status() && node->status()->succeeded(); });
     // A program that took a node's place under --exec may run on.
-    if (!order_.hands_over) give_up_at(Clock::now() + (succeeded ? slow_reader_time : stop_.grace() + straggler_time));
-    while (running() > 0) co_await reaper_.changes().wait();
+    if (!order_.hands_over)
+      give_up_at(Clock::now() + (has_succeeded() ? slow_reader_time : stop_.grace() + straggler_time));
+    // The ssh of a host that has died may never end. Only a slow reader is a reason to wait for long.
+    for (auto reader_was_slow = Clock::now(); running() > 0;) {
+      co_await reaper_.changes().wait(Clock::now() + 100ms);
+      if (outputs_.is_blocked()) reader_was_slow = Clock::now();
+      if (server_ && Clock::now() - reader_was_slow > stop_.grace() + straggler_time) break;
+    }
+  }
+
+  [[nodiscard]] bool has_succeeded() const {
+    return std::ranges::any_of(nodes_, [](const Login* node) { return node->status() && node->status()->succeeded(); });
   }
 
   Async<> pass_on_signals() {
@@ -274,6 +323,7 @@ class SshStarter {
   Console console_;
   Outputs outputs_;
   std::string program_ = remote::own_program();
+  std::unique_ptr<StartersServer> server_;
   std::list<Login> logins_;
   std::vector<Login*> nodes_;
   Scope stage_;

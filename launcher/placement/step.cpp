@@ -2,6 +2,7 @@
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/placement/slurm.hpp"
+#include "launcher/slurm/job_record.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -90,13 +91,6 @@ bool must_overlap(const JobComponent& whole, const JobComponent& part, const std
 }
 
 }  // namespace
-
-std::string field_in(const std::string& line, const std::string& name) {
-  for (const auto& word : split_list(line, ' ')) {
-    if (word.starts_with(name + '=')) return word.substr(name.size() + 1);
-  }
-  return "";
-}
 
 std::vector<JobComponent> read_components(const Strings& lines, const Environment& env) {
   std::vector<JobComponent> components;

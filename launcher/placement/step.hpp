@@ -4,7 +4,7 @@
 #include <set>
 
 #include "launcher/base/environment.hpp"
-#include "launcher/base/json.hpp"
+#include "launcher/model/placement.hpp"
 
 namespace gpulaunch {
 
@@ -25,8 +25,10 @@ struct StepHandover {
   Environment variables;  // the job's own, which srun would have taken for flags, or changes
   int usual_gpus = 0;     // on a node
   std::map<std::string, int> other_gpus;
+  StarterNote starter;
+  double made_at = 0;  // Slurm keeps its nodes' clocks together
 };
-GPULAUNCH_JSON(StepHandover, variables, usual_gpus, other_gpus)
+GPULAUNCH_JSON(StepHandover, variables, usual_gpus, other_gpus, starter, made_at)
 
 struct StepPlan {
   Strings options;
@@ -34,8 +36,6 @@ struct StepPlan {
   StepHandover handover;
 };
 
-// The value of NAME=VALUE among scontrol's words; empty without one.
-std::string field_in(const std::string& line, const std::string& name);
 // From the lines of `scontrol --details show job`.
 std::vector<JobComponent> read_components(const Strings& lines, const Environment& env);
 // Those that running steps hold, from lines of a step's id and its nodes.

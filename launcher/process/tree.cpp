@@ -55,6 +55,36 @@ ProcessUsage read_usage(pid_t pid) {
           scheduling.size() > 1 ? parse_number(scheduling[1]).value_or(0) / 1e9 : 0};
 }
 
+std::string status_field(pid_t pid, std::string_view name) {
+  for (const auto& line : split(read_file(text("/proc/{}/status", pid)).value_or(""), '\n')) {
+    if (line.starts_with(name)) return std::string(trim(line.substr(name.size())));
+  }
+  return "";
+}
+
+bool has_handler(pid_t pid, int signal) {
+  const auto caught = std::strtoull(status_field(pid, "SigCgt:").c_str(), nullptr, 16);
+  return (caught >> static_cast<unsigned>(signal - 1) & 1U) != 0;
+}
+
+std::vector<pid_t> find_handlers(pid_t pid, int signal, const std::vector<ProcessEntry>& processes) {
+  std::vector<pid_t> handlers;
+  for (std::vector unseen{pid}; !unseen.empty();) {
+    const auto next = unseen.back();
+    unseen.pop_back();
+    const auto program = real_path(text("/proc/{}/exe", next)).filename().string();
+    // A shell's own handler waits for its command to end, and a Python's children are its data loaders.
+    const bool is_shell = has(Strings{"sh", "bash", "dash", "zsh"}, program);
+    const bool handles = has_handler(next, signal);
+    if (handles) handlers.push_back(next);
+    if ((handles && !is_shell) || program.starts_with("python")) continue;
+    for (const auto& process : processes) {
+      if (process.parent == next) unseen.push_back(process.pid);
+    }
+  }
+  return handlers;
+}
+
 void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::vector<ProcessEntry> descendants(const std::set<pid_t>& spared) {

@@ -29,6 +29,12 @@ struct ProcessUsage {
 // All zero for one that is gone.
 ProcessUsage read_usage(pid_t pid);
 
+// Of /proc/PID/status, where the name has its colon.
+std::string status_field(pid_t pid, std::string_view name);
+bool has_handler(pid_t pid, int signal);
+// Who can act on the signal for that process: itself, or the programs that a wrapper such as a shell has started.
+std::vector<pid_t> find_handlers(pid_t pid, int signal, const std::vector<ProcessEntry>& processes);
+
 // Orphans then become our children instead of init's, so nothing that we start can leave our tree.
 void become_subreaper();
 // Every descendant of this process, but for the spared ones and theirs.

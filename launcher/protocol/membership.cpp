@@ -28,7 +28,8 @@ Membership::Membership(std::string host, double join_seconds, Instant now)
       dialled_(now),
       next_ping_(now),
       // A second later than a server with the same timeout, which can say more.
-      join_deadline_(now + from_seconds(join_seconds) + 1s) {}
+      join_deadline_(now + from_seconds(join_seconds) + 1s),
+      spent_at_(now) {}
 
 void Membership::advance(Instant now) {
   real_now_ = now;
@@ -38,7 +39,8 @@ void Membership::advance(Instant now) {
 NodeActions Membership::connect(message::Join join, bool standalone, Instant now) {
   advance(now);
   standalone_ = standalone;
-  if (join.hosts_server) join_deadline_ = never;
+  hosts_server_ = join.hosts_server;
+  if (hosts_server_) join_deadline_ = never;
   join_ = std::move(join);
   has_joined_ = false;
   dialled_ = now_;
@@ -48,14 +50,35 @@ NodeActions Membership::connect(message::Join join, bool standalone, Instant now
 NodeActions Membership::disconnect(Loss how, Instant now) {
   advance(now);
   join_.reset();
-  // A server inside a node never closes on a member, and does not come back.
-  const bool may_answer_again = !history_ || (timing_.has_lease() && (standalone_ || how == Loss::broken));
-  if (!may_answer_again) {
-    lose_server("its connection closed");
-  } else if (how != Loss::nobody_listens) {
-    redial();
+  // A server inside a node never closes on a member.
+  const bool host_is_gone = history_ && !standalone_ && how != Loss::broken;
+  if ((history_ && !timing_.has_lease()) || (host_is_gone && !host_may_return())) {
+    lose_server("its connection closed", true);
+    return take_actions();
   }
+  if (host_is_gone) await_host();
+  if (how != Loss::nobody_listens) redial();
   return take_actions();
+}
+
+bool Membership::host_may_return() const {
+  const bool has_restarts =
+      !terms_.max_restarts || history_.value_or(message::History()).restarts < terms_.max_restarts;
+  return terms_.may_rejoin && has_restarts && !hosts_server_ && !interruption_;
+}
+
+// A scheduler may start it again, and its new server then learns the job from the rest of us.
+void Membership::await_host() {
+  if (finished_ || return_deadline_ != never) return;
+  return_deadline_ = now_ + timing_.lease;
+  named_silence_ = true;
+  const auto loss = loss_of_host("its connection closed");
+  actions_.emplace_back(node_action::Say{{text("lost {}: {}. It has {:g} s to come back (--node-timeout)", loss.host,
+                                               loss.detail, to_seconds(timing_.lease))}});
+  if (!attempt_ || !(working_ || std::exchange(start_is_due_, false))) return;
+  // Its workers and their store went with it. With a failure on record, no server takes our workers' end for success.
+  if (!attempt_->failure || attempt_->failure->kind == FailureKind::communication) attempt_->failure = loss;
+  stop_workers({SIGTERM});
 }
 
 NodeActions Membership::receive(const message::ToAgent& incoming, Instant now) {
@@ -80,21 +103,27 @@ NodeActions Membership::worker_failed(Failure failure, Instant now) {
   return take_actions();
 }
 
-NodeActions Membership::workers_gone(Instant now) {
+NodeActions Membership::workers_gone(std::vector<StopEnd> ends, Instant now) {
   advance(now);
   working_ = false;
   actions_.emplace_back(node_action::TellKeeper{never});
-  if (attempt_) send(message::WorkersGone{attempt_->number});
+  if (attempt_) attempt_->ends = std::move(ends);
+  confirm_workers_gone();
   return take_actions();
 }
 
-NodeActions Membership::signal(int number, bool kill, Instant now) {
+void Membership::confirm_workers_gone() {
+  if (!attempt_ || !join_ || !has_joined_) return;
+  attempt_->is_awaited = false;
+  send(message::WorkersGone{attempt_->number, attempt_->ends});
+}
+
+NodeActions Membership::signal(const message::Signalled& cause, Instant now) {
   advance(now);
   const bool first = !interruption_;
-  if (first)
-    interruption_ = {exit_status::from_signal(number), text("stopped: {} received {}", host_, signal_name(number))};
-  if ((first || kill) && history_) send(*(signalled_ = message::Signalled{number, kill}));
-  stop_workers(number, kill);
+  if (first) interruption_ = ending_after(cause, host_);
+  if ((first || cause.kill) && history_) send(*(signalled_ = cause));
+  stop_workers({cause.signal, cause.kill, cause.planned});
   if (interruption_ && (!history_ || (!join_ && !working_))) finish(*interruption_, false);
   if (first && !(attempt_ && attempt_->was_stopped)) answer_deadline_ = now_ + server_timeout;
   return take_actions();
@@ -120,6 +149,8 @@ Instant Membership::next_tick() const { return std::min(clock_.real(next_ping_),
 NodeActions Membership::take_actions() {
   keep_lease();
   if (now_ >= answer_deadline_) lose_server("it stopped answering");
+  if (now_ >= return_deadline_)
+    lose_server(text("it did not come back within {:g} s", to_seconds(timing_.lease)), true);
   if (now_ >= join_deadline_ && cut_off_) lose_server(text("it did not answer again within {:g} s", join_seconds_));
   if (now_ >= join_deadline_ && join_)
     finish({exit_status::job_broken, text("the job did not form within {:g} s. {}", join_seconds_, who_is_here_)},
@@ -133,7 +164,7 @@ NodeActions Membership::take_actions() {
       actions_.emplace_back(node_action::TellKeeper{lease_.until()});
       actions_.emplace_back(node_action::StartWorkers{attempt_->place, attempt_->number});
     } else {
-      send(message::WorkersGone{attempt_->number});
+      confirm_workers_gone();
     }
   }
   if (now_ >= next_ping_) send_heartbeat();
@@ -144,7 +175,7 @@ void Membership::keep_lease() {
   const auto step = lease_.look(real_now_);
   if (working_ && (step == Lease::Step::freeze || step == Lease::Step::thaw))
     actions_.emplace_back(node_action::FreezeWorkers{step == Lease::Step::freeze});
-  if (deferred_signal_ != 0) stop_workers(std::exchange(deferred_signal_, 0), false);
+  if (const auto order = std::exchange(deferred_stop_, {})) stop_workers(*order);
   if (step != Lease::Step::kill) return;
   if (history_) drop_out(text("it did not answer for {:g} s", to_seconds(timing_.lease)));
   redial();
@@ -177,16 +208,26 @@ void Membership::offer_to_join() {
     join.rejoin = {*history_,
                    last_rank_,
                    attempt_ ? std::optional(attempt_->place) : std::nullopt,
-                   working_ || start_is_due_,
+                   attempt_ && attempt_->is_awaited,
                    attempt_ && attempt_->was_stopped,
-                   lease_.holds(real_now_)};
+                   lease_.holds(real_now_),
+                   time_spent(),
+                   terms_.host_command};
   }
   has_joined_ = true;
   send(std::move(join));
   // Whatever the last connection may have lost.
   if (attempt_ && attempt_->failure) send(message::WorkerFailed{attempt_->number, *attempt_->failure});
   if (signalled_) send(*signalled_);
-  if (attempt_ && !working_ && !start_is_due_) send(message::WorkersGone{attempt_->number});
+  if (!working_ && !start_is_due_) confirm_workers_gone();
+}
+
+// As the server last said, and since then.
+TimeSpent Membership::time_spent() const {
+  auto spent = spent_;
+  (attempt_ ? spent.running : spent.restarting) += to_seconds(std::max(heard_, spent_at_) - spent_at_);
+  spent.waiting += to_seconds(silence());
+  return spent;
 }
 
 void Membership::renew(std::int64_t sent_at) {
@@ -196,7 +237,7 @@ void Membership::renew(std::int64_t sent_at) {
 }
 
 void Membership::on(const message::Refused& refusal) {
-  stop_workers(SIGKILL, true);
+  stop_workers({SIGKILL, true});
   finish({exit_status::job_broken, "the job refused this node: " + refusal.reason}, true);
 }
 
@@ -205,6 +246,7 @@ void Membership::on(const message::Admitted& admitted) {
   timing_ = Timing(admitted.lease_seconds);
   next_ping_ = std::min(next_ping_, now_ + timing_.heartbeat);
   cut_off_ = false;
+  return_deadline_ = never;
   if (history_) join_deadline_ = never;
   renew(admitted.sent_at);
 }
@@ -217,7 +259,7 @@ void Membership::on(const message::Evicted& /*eviction*/) {
 
 // `why` is empty when the server said so.
 void Membership::drop_out(const std::string& why) {
-  stop_workers(SIGKILL, true);
+  stop_workers({SIGKILL, true});
   if (!terms_.may_rejoin || interruption_) {
     if (why.empty())
       finish(
@@ -251,7 +293,11 @@ void Membership::leave_attempt(const message::History& history) {
 
 void Membership::on(const message::Spare& spare) { leave_attempt(spare.history); }
 
-void Membership::on(const message::Regroup& regroup) { leave_attempt(regroup.history); }
+void Membership::on(const message::Regroup& regroup) {
+  leave_attempt(regroup.history);
+  spent_ = regroup.spent;
+  spent_at_ = now_;
+}
 
 void Membership::on(const message::Assigned& place) {
   // Sent again with its Start, by a server that took both for lost.
@@ -270,21 +316,24 @@ void Membership::on(const message::Start& start) {
   attempt_ = {*place_, start.history.attempt};
   start_is_due_ = true;
   progress_ = {};
+  spent_ = start.spent;
+  spent_at_ = now_;
 }
 
 void Membership::on(const message::Stop& stop) {
   if (!attempt_ || stop.attempt != attempt_->number) return;
   attempt_->was_stopped = true;
+  if (stop.planned && !interruption_) interruption_ = message::ending_after({stop.signal, false, stop.planned}, host_);
   answer_deadline_ = timing_.has_lease() && !interruption_ ? never : now_ + from_seconds(stop.seconds) + server_timeout;
-  stop_workers(stop.signal, stop.kill);
+  stop_workers({stop.signal, stop.kill, stop.planned});
 }
 
 // Workers that are frozen for want of a lease must not be woken to stop.
-void Membership::stop_workers(int signal, bool kill) {
-  if (working_ && (kill || lease_.holds(real_now_))) {
-    actions_.emplace_back(node_action::StopWorkers{signal, kill});
-  } else if (working_ && deferred_signal_ == 0) {
-    deferred_signal_ = signal;
+void Membership::stop_workers(const node_action::StopWorkers& order) {
+  if (working_ && (order.kill || lease_.holds(real_now_))) {
+    actions_.emplace_back(order);
+  } else if (working_ && !deferred_stop_) {
+    deferred_stop_ = order;
   }
 }
 
@@ -293,20 +342,29 @@ void Membership::redial() {
   if (!finished_) actions_.emplace_back(node_action::Redial{});
 }
 
-void Membership::lose_server(const std::string& how) {
+Failure Membership::loss_of_host(const std::string& how) const {
+  return {.kind = FailureKind::lost_node,
+          .host = server_host_.empty() ? "of the server" : server_host_,
+          .status = exit_status::job_broken,
+          .detail = how + ", and it hosted the rendezvous"};
+}
+
+// A server that is only silent may go on without this node.
+void Membership::lose_server(const std::string& how, bool job_is_over) {
   const auto failure = attempt_ ? attempt_->failure : std::nullopt;
-  const Failure loss{.kind = FailureKind::lost_node,
-                     .host = server_host_.empty() ? "of the server" : server_host_,
-                     .status = exit_status::job_broken,
-                     .detail = how + ", and it hosted the rendezvous"};
-  const auto& cause = failure && failure->kind != FailureKind::communication ? *failure : loss;
-  finish(interruption_.value_or(message::End{cause.status, "", cause}), false);
+  const bool is_own = failure && failure->kind != FailureKind::communication && failure->kind != FailureKind::lost_node;
+  const auto cause = is_own ? *failure : loss_of_host(how);
+  auto ending = interruption_.value_or(message::End{cause.status, "", cause});
+  // The first node that did not host it.
+  ending.speaks_for_job =
+      job_is_over && place_ && place_->host_rank && place_->node_rank == (place_->host_rank == 0 ? 1 : 0);
+  finish(std::move(ending), false);
 }
 
 void Membership::finish(message::End ending, bool from_server, bool job_may_go_on) {
   if (std::exchange(finished_, true)) return;
-  answer_deadline_ = join_deadline_ = never;
-  if (!lease_.holds(real_now_)) stop_workers(SIGKILL, true);
+  answer_deadline_ = join_deadline_ = return_deadline_ = never;
+  if (!lease_.holds(real_now_)) stop_workers({SIGKILL, true});
   // The job ends with a server that is inside a node, so nothing can follow these workers, and they may take their
   // time.
   if (!standalone_ && !job_may_go_on && lease_.holds(real_now_) && lease_.until() != never && !named_silence_) {

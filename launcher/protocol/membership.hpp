@@ -26,6 +26,7 @@ struct StartWorkers {
 struct StopWorkers {
   int signal = 0;
   bool kill = false;
+  std::optional<PlannedStop> planned;
 };
 struct FreezeWorkers {
   bool frozen = false;
@@ -58,8 +59,8 @@ class Membership {
   NodeActions disconnect(Loss how, Instant now);
   NodeActions receive(const message::ToAgent& incoming, Instant now);
   NodeActions worker_failed(Failure failure, Instant now);
-  NodeActions workers_gone(Instant now);
-  NodeActions signal(int number, bool kill, Instant now);
+  NodeActions workers_gone(std::vector<StopEnd> ends, Instant now);
+  NodeActions signal(const message::Signalled& cause, Instant now);
   // Ends this node's part on its own account, and tells the job why.
   NodeActions quit(message::End ending, Instant now);
   NodeActions tick(Instant now);
@@ -84,6 +85,8 @@ class Membership {
     int number = 0;
     std::optional<Failure> failure;  // the one that explains most
     bool was_stopped = false;
+    bool is_awaited = true;  // until a server has been told that its workers are gone
+    std::vector<StopEnd> ends;
   };
 
   void on(const message::Refused& refusal);
@@ -107,9 +110,14 @@ class Membership {
   void renew(std::int64_t sent_at);
   void leave_attempt(const message::History& history);
   void drop_out(const std::string& why);
-  void stop_workers(int signal, bool kill);
+  void stop_workers(const node_action::StopWorkers& order);
+  void confirm_workers_gone();
+  [[nodiscard]] bool host_may_return() const;
+  void await_host();
+  [[nodiscard]] Failure loss_of_host(const std::string& how) const;
+  [[nodiscard]] TimeSpent time_spent() const;
   void redial();
-  void lose_server(const std::string& how);
+  void lose_server(const std::string& how, bool job_is_over = false);
   void finish(message::End ending, bool from_server, bool job_may_go_on = false);
   void send(message::ToServer outgoing);
 
@@ -123,6 +131,7 @@ class Membership {
   std::optional<message::Join> join_;  // while connected
   bool has_joined_ = false;            // on this connection
   bool standalone_ = false;
+  bool hosts_server_ = false;
   message::Admitted terms_;
   Timing timing_;
   Lease lease_;
@@ -132,6 +141,7 @@ class Membership {
   Instant next_ping_;
   Instant join_deadline_;
   Instant answer_deadline_ = never;  // for the server's answer to a failure or a signal
+  Instant return_deadline_ = never;  // for the node that hosted the server
   bool named_silence_ = false;
   bool cut_off_ = false;
   std::string who_is_here_;
@@ -143,7 +153,9 @@ class Membership {
   std::optional<OwnAttempt> attempt_;
   bool start_is_due_ = false;
   bool working_ = false;
-  int deferred_signal_ = 0;
+  std::optional<node_action::StopWorkers> deferred_stop_;
+  TimeSpent spent_;
+  Instant spent_at_;
   message::Progress progress_;
   std::optional<message::Signalled> signalled_;
   std::optional<message::End> interruption_;

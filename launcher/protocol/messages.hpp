@@ -13,6 +13,8 @@
 #include "launcher/model/evidence.hpp"
 #include "launcher/model/failure.hpp"
 #include "launcher/model/finding.hpp"
+#include "launcher/model/planned_stop.hpp"
+#include "launcher/model/time_spent.hpp"
 
 namespace gpulaunch {
 
@@ -63,6 +65,7 @@ struct Terms {
   bool server_is_standalone = false;
   std::string release;
   bool takes_evidence = false;
+  std::string host_command;  // a digest, where the job has no name to be known by
 
   [[nodiscard]] bool can_regroup() const {
     return command == "run" && (max_restarts > 0 || min_nodes < max_nodes || spares > 0);
@@ -90,6 +93,7 @@ struct Assigned {
   int group_rank = 0;
   int groups = 1;
   History history;
+  std::optional<int> host_rank;  // of the node that hosts the server
 };
 
 // Of a node that comes back to a job that has formed.
@@ -97,9 +101,11 @@ struct Rejoin {
   History history;
   std::optional<int> last_rank;
   std::optional<Assigned> place;  // in history.attempt, which for all it knows goes on
-  bool working = false;
+  bool is_awaited = false;        // no server has been told that its workers are gone
   bool was_stopped = false;
   bool lease_holds = false;
+  TimeSpent spent;
+  std::string host_command;
 };
 
 struct Join {
@@ -121,6 +127,7 @@ struct Join {
   Strings command_digests;   // of the command as it was typed, and with the entrypoint's whole path
   std::string rank_doubt;    // why its rank may be a slip, where no other node could come in its place
   bool wants_overview = false;
+  Strings bad_hosts;  // that its user remembers
 };
 
 // How a node's workers are doing.
@@ -194,11 +201,14 @@ struct WorkerFailed {
 // No worker of this attempt is left on the node.
 struct WorkersGone {
   int attempt = 0;
+  std::vector<StopEnd> ends;  // after a planned stop, of each that had started
 };
 
+// The node has had a signal, or its time is up.
 struct Signalled {
   int signal = 0;
   bool kill = false;
+  std::optional<PlannedStop> planned;
 };
 
 struct Evidence {
@@ -247,6 +257,8 @@ struct Admitted {
   double lease_seconds = 0;
   double hang_seconds = 0;
   bool may_rejoin = false;
+  std::optional<int> max_restarts;
+  std::string host_command;
 };
 
 struct Pong {
@@ -280,6 +292,8 @@ struct Regroup {
   History history;
   std::optional<Failure> after;
   std::string reason;
+  TimeSpent spent;
+  bool speaks_for_job = false;  // from now on, in place of a node rank 0 that is lost
 };
 
 struct RosterEntry {
@@ -289,6 +303,7 @@ struct RosterEntry {
   bool hosts_server = false;
   std::optional<int> asked_rank;
   std::string payload;
+  bool is_remembered = false;
 };
 
 // To the leader alone: every node, in rank order.
@@ -334,6 +349,7 @@ struct Checked {
 
 struct Start {
   History history;
+  TimeSpent spent;
 };
 
 // Asks for Evidence.
@@ -363,6 +379,7 @@ struct Stop {
   bool kill = false;
   double seconds = 0;  // until the server has said what comes next
   std::string reason;
+  std::optional<PlannedStop> planned;
 };
 
 struct End {
@@ -373,7 +390,14 @@ struct End {
   bool left_out = false;                // and the job goes on
   std::vector<RepeatedFailure> causes;  // after restarts: each distinct one, first one first
   int spent_restarts = 0;               // when they ran out
+  std::optional<StopReport> stop;       // after a planned one
+  std::optional<TimeSpent> spent;
+  bool has_restarted = false;
+  bool speaks_for_job = false;  // one node does, whatever their consoles
 };
+
+// What a signal or a planned stop makes of the job.
+End ending_after(const Signalled& cause, const std::string& host);
 
 using ToAgent =
     std::variant<Refused, Admitted, Pong, Evicted, Waiting, Notice, Spare, Regroup, Assigned, Lead, Task, Offers, Halt,

@@ -21,9 +21,9 @@ class Session {
 
   void nobody_listens() { act(membership_.disconnect(Membership::Loss::nobody_listens, Clock::now())); }
   void worker_failed(Failure failure) { act(membership_.worker_failed(std::move(failure), Clock::now())); }
-  void workers_gone() { act(membership_.workers_gone(Clock::now())); }
+  void workers_gone(std::vector<StopEnd> ends = {}) { act(membership_.workers_gone(std::move(ends), Clock::now())); }
   void report(message::Progress progress) { membership_.report(std::move(progress)); }
-  void signal(int number, bool kill) { act(membership_.signal(number, kill, Clock::now())); }
+  void signal(const message::Signalled& cause) { act(membership_.signal(cause, Clock::now())); }
   void quit(message::End ending) { act(membership_.quit(std::move(ending), Clock::now())); }
   [[nodiscard]] const Membership& membership() const { return membership_; }
 

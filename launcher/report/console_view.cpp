@@ -89,9 +89,12 @@ void show(const event::Ended& ended, const LaunchState& state) {
   if (state.was_spare && state.attempts == 0 && ending.status == exit_status::success)
     log::error("the job has ended. This node was a spare, and its command never ran");
   if (ending.told_by_another) return;
+  if (ending.has_restarted && ending.spent) log::info(describe_time_spent(*ending.spent));
   for (const auto& line : describe_ending(ending)) log::error(line);
   show_findings(state.likely_causes(), state);
 }
+
+void show(const event::Requeuing& requeuing, const LaunchState& /*state*/) { log::error(requeuing.words); }
 
 void show(const auto& /*unseen*/, const LaunchState& /*state*/) {}
 

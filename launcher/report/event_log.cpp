@@ -44,15 +44,20 @@ Json event_json(const Event& event) {
             return Json{{"event", "stopping"}, {"attempt", stopping.order.attempt}, {"message", stopping.order.reason}};
           },
           [](const event::Regrouping& regrouping) {
-            const auto& [history, after, reason] = regrouping.regroup;
-            if (reason.empty()) return Json();
-            return Json{
-                {"event", "restarting"}, {"message", reason}, {"restarts", history.restarts}, {"failure", after}};
+            const auto& regroup = regrouping.regroup;
+            if (regroup.reason.empty()) return Json();
+            return Json{{"event", "restarting"},
+                        {"message", regroup.reason},
+                        {"restarts", regroup.history.restarts},
+                        {"failure", regroup.after}};
           },
           [](const event::Ended& ended) {
             const auto& ending = ended.ending;
-            return Json{
-                {"event", "ended"}, {"status", ending.status}, {"message", ending.reason}, {"failure", ending.failure}};
+            return Json{{"event", "ended"},          {"status", ending.status}, {"message", ending.reason},
+                        {"failure", ending.failure}, {"stop", ending.stop},     {"seconds_spent", ending.spent}};
+          },
+          [](const event::Requeuing& requeuing) {
+            return Json{{"event", "requeuing"}, {"message", requeuing.words}, {"excluded", requeuing.excluded}};
           },
           [](const auto&) { return Json(); },
       },

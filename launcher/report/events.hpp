@@ -59,12 +59,17 @@ struct Regrouping {
 struct Ended {
   message::End ending;
 };
+// After the end.
+struct Requeuing {
+  std::string words;
+  Strings excluded;
+};
 
 }  // namespace event
 
 using Event = std::variant<event::Described, event::Waiting, event::Formed, event::Spare, event::Checked, event::Found,
                            event::Started, event::Notice, event::Monitored, event::Overview, event::Stopping,
-                           event::WorkersGone, event::Regrouping, event::Ended>;
+                           event::WorkersGone, event::Regrouping, event::Ended, event::Requeuing>;
 
 // For std::visit.
 template <class... Cases>

@@ -29,6 +29,8 @@ PageVerdict judge_ending(const message::End& ending, const LaunchState& state) {
     verdict.reasons = {summary_of(*ending.failure)};
     if (const auto cure = ending.failure->diagnosis.value_or(Diagnosis()).cure; !cure.empty())
       verdict.reasons.push_back("Fix: " + cure);
+  } else if (ending.stop) {
+    verdict = {"warning", "Unfinished: stopped for its time limit", describe_stop(*ending.stop)};
   } else if (ending.status == exit_status::check_failed) {
     verdict = {"failed", "Refused: a check failed", describe_cause(state)};
   } else {
@@ -61,7 +63,8 @@ std::string verdict_header(PageVerdict verdict, const LaunchState& state, const 
   const auto facts =
       text("{}; {} since the start; {}. Written {}.",
            state.place ? text("Job {}: {}", state.place->run_id, describe_job(state, false)) : "The job has not formed",
-           describe_age(now - timeline.began), counted(timeline.restarts, "restart"), local_time(now, "%F %T %Z"));
+           describe_age(now - timeline.began), counted(timeline.earlier_restarts + timeline.restarts, "restart"),
+           local_time(now, "%F %T %Z"));
   return markup + text("<p><small>{}</small></p></header>\n", escape_html(facts));
 }
 
@@ -90,6 +93,9 @@ std::string job_page(const LaunchState& state, const Timeline& timeline, double 
   auto page = page_head(verdict.headline + " - gpulaunch", state.ending ? 0 : refresh_seconds);
   page += verdict_header(verdict, state, timeline, now);
   page += titled("Timeline", timeline_picture(timeline, now) + html_table(moment_rows(timeline, now)));
+  if (const auto& ending = state.ending; ending && ending->has_restarted && ending->spent)
+    page += titled("Where the time went",
+                   text("<p>In this launch, {}.</p>", escape_html(describe_time_spent(*ending->spent))));
   page += ranks_section(state);
   page += titled("Checks", html_table(check_rows(state)));
   page += titled("Findings", html_table(finding_rows(condense(state.findings))));

@@ -16,7 +16,9 @@ Json json_report(const LaunchState& state) {
               {"status", nullptr},
               {"reason", nullptr},
               {"failure", nullptr},
-              {"causes", Json::array()}};
+              {"causes", Json::array()},
+              {"stop", nullptr},
+              {"seconds_spent", nullptr}};
   if (const auto& place = state.place) {
     report["node"]["rank"] = place->node_rank;
     report["job"] = {{"id", place->run_id}, {"nodes", place->nodes}, {"world_size", place->world_size}};
@@ -26,6 +28,8 @@ Json json_report(const LaunchState& state) {
     report["reason"] = ending->reason;
     report["failure"] = ending->failure;
     report["causes"] = ending->causes;
+    report["stop"] = ending->stop;
+    report["seconds_spent"] = ending->spent;
   }
   return report;
 }

@@ -9,6 +9,7 @@ bool LaunchState::apply(const Event& event) {
   const auto before = phase;
   const auto add = [this](const Findings& more) {
     append(findings, more);
+    append(latest_findings, more);
     // A job may restart for weeks.
     if (ending || findings.size() > 10000) findings = condense(std::move(findings));
   };
@@ -21,11 +22,13 @@ bool LaunchState::apply(const Event& event) {
                  [&](const event::Formed& formed) {
                    phase = NodePhase::checking;
                    place = formed.place;
-                   prints = !shares_console || place->node_rank == 0;
+                   speaks_for_job = place->node_rank == 0;
+                   prints = !shares_console || speaks_for_job;
                  },
                  [&](const event::Spare&) {
                    phase = NodePhase::spare;
                    was_spare = true;
+                   speaks_for_job = false;
                    prints = !shares_console;
                  },
                  [&](const event::Checked& checked) {
@@ -42,16 +45,21 @@ bool LaunchState::apply(const Event& event) {
                  [&](const event::Started& started) {
                    attempt = started.attempt;
                    ranks.clear();
+                   latest_findings.clear();
                    phase = NodePhase::running;
                    ++attempts;
                  },
                  [&](const event::Stopping&) { phase = NodePhase::stopping; },
                  [&](const event::WorkersGone&) { phase = NodePhase::waiting; },
-                 [&](const event::Regrouping&) { phase = phase == NodePhase::spare ? phase : NodePhase::waiting; },
+                 [&](const event::Regrouping& regrouping) {
+                   phase = phase == NodePhase::spare ? phase : NodePhase::waiting;
+                   if (regrouping.regroup.speaks_for_job) speaks_for_job = prints = true;
+                 },
                  [&](const event::Ended& ended) {
                    phase = NodePhase::ended;
                    prints = true;
                    ending = ended.ending;
+                   speaks_for_job = ending->speaks_for_job;
                    add(likely_causes());
                  },
                  [](const auto&) {},

@@ -17,6 +17,7 @@ struct LaunchState {
   bool prints = true;           // of those, one does it for all
   bool is_one_machine = false;
 
+  bool speaks_for_job = false;  // one node does, whatever their consoles
   NodePhase phase = NodePhase::waiting;
   int workers = 0;
   Inventory inventory;
@@ -27,6 +28,7 @@ struct LaunchState {
   bool strict = false;
   std::optional<Finding> overruled;  // the suspicion despite which the job started
   Findings last_checked;             // what the last checks found
+  Findings latest_findings;          // since the workers last started
   int attempts = 0;                  // in which this node had workers
   int attempt = -1;                  // the last of those
   std::vector<RankView> ranks;       // at the last overview

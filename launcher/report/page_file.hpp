@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/base/async.hpp"
-#include "launcher/report/timeline.hpp"
+#include "launcher/report/page_past.hpp"
 
 namespace gpulaunch {
 
@@ -9,8 +9,8 @@ namespace gpulaunch {
 class PageFile {
  public:
   // Nothing is done with an empty path.
-  PageFile(Loop& loop, std::string path, const LaunchState& state)
-      : loop_(loop), path_(std::move(path)), state_(state), writing_(loop) {}
+  PageFile(Loop& loop, std::string path, const LaunchState& state, PageOwner owner)
+      : loop_(loop), path_(std::move(path)), state_(state), owner_(std::move(owner)), writing_(loop) {}
 
   // After the state has taken it.
   void add(const Event& event);
@@ -19,12 +19,16 @@ class PageFile {
 
  private:
   [[nodiscard]] bool is_ours() const;
+  Async<> take_up_past();
   Async<> write_while_stale();
 
   Loop& loop_;
   std::string path_;
   const LaunchState& state_;
+  PageOwner owner_;
   Timeline timeline_;
+  std::optional<PagePast> past_;  // until it is known to be this job's
+  bool has_read_past_ = false;    // since the page became ours
   Scope writing_;
   Condition ended_{loop_};
   bool is_stale_ = false;

@@ -7,6 +7,7 @@
 #include "launcher/report/json_report.hpp"
 #include "launcher/report/termination_log.hpp"
 #include "launcher/report/text_report.hpp"
+#include "launcher/slurm/job_record.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -36,12 +37,14 @@ Reporter::Reporter(Loop& loop, Outputs& outputs, const ReportSettings& settings,
       env_(env),
       state_(std::move(state)),
       events_(loop, settings.events_file),
-      page_(loop, state_.mode == Mode::run ? settings.html_file : "", state_) {}
+      page_(loop, state_.mode == Mode::run ? settings.html_file : "", state_,
+            {0, value_of(env, "SLURM_JOB_ID"), slurm_restarts(env)}) {}
 
 void Reporter::publish(const Event& event) {
   if (!state_.apply(event)) return;
   show_on_console(event, state_);
   page_.add(event);
+  on_event_(event);
   if (auto line = state_.prints ? event_json(event) : Json(); !line.is_null()) {
     line["node"] = state_.host;
     events_.add(std::move(line));

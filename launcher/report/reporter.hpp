@@ -12,6 +12,8 @@ class Reporter {
   Reporter(Loop& loop, Outputs& outputs, const ReportSettings& settings, const Environment& env, LaunchState state);
 
   void publish(const Event& event);
+  // Called after the state has taken it.
+  void on_event(std::function<void(const Event&)> callback) { on_event_ = std::move(callback); }
   [[nodiscard]] const LaunchState& state() const { return state_; }
 
   // What doctor and env print, once they have ended.
@@ -29,6 +31,7 @@ class Reporter {
   LaunchState state_;
   EventLog events_;
   PageFile page_;
+  std::function<void(const Event&)> on_event_ = [](const Event&) {};
   bool lost_a_file_ = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/diagnosis/ranks.hpp"
 
@@ -154,9 +155,36 @@ Strings describe_failure(const Failure& failure) {
   return lines;
 }
 
+Strings describe_stop(const StopReport& stop) {
+  Strings lines;
+  const auto add = [&](const RankTally& tally, const std::string& what) {
+    const auto unlisted = tally.count - std::ssize(tally.ranks);
+    if (!tally.ranks.empty())
+      lines.push_back(
+          text("{}{} {}", name_ranks(tally.ranks), unlisted > 0 ? text(" and {} more", unlisted) : "", what));
+  };
+  add(stop.in_time, "ended in time");
+  add(stop.killed, "did not end in time, and got SIGKILL. To allow more time, raise --stop-before");
+  add(stop.failed, "failed while stopping");
+  add(stop.no_handler, text("could not save: {} had no handler for {}. Give it one, or choose another --stop-signal",
+                            stop.script, stop.signal));
+  return lines;
+}
+
+std::string describe_time_spent(const TimeSpent& spent) {
+  return text(
+      "of {} in all, the workers ran for {} ({:.0f}%). Restarting took {}, checking {} and waiting {}. That share is "
+      "an "
+      "upper bound on useful time, as work since a checkpoint is done again",
+      describe_duration(spent.total()), describe_duration(spent.running),
+      100 * spent.running / std::max(spent.total(), 1e-9), describe_duration(spent.restarting),
+      describe_duration(spent.checking), describe_duration(spent.waiting));
+}
+
 Strings describe_ending(const message::End& ending) {
   auto lines =
       ending.failure ? describe_failure(*ending.failure) : Strings(ending.reason.empty() ? 0 : 1, ending.reason);
+  for (const auto& line : describe_stop(ending.stop.value_or(StopReport()))) lines.push_back("  " + line);
   if (ending.causes.empty()) return lines;
   lines.push_back(text("{}. The attempts ended like this, first one first:",
                        ending.spent_restarts > 0

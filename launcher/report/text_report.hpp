@@ -26,6 +26,9 @@ std::string local_time(double time, const char* format);
 // In one line.
 std::string summary_of(const Failure& failure);
 Strings describe_ending(const message::End& ending);
+// Which ranks ended in time, and which did not.
+Strings describe_stop(const StopReport& stop);
+std::string describe_time_spent(const TimeSpent& spent);
 // The ending, and then the errors and warnings.
 Strings describe_cause(const LaunchState& state);
 

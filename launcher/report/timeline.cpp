@@ -35,9 +35,7 @@ std::string name_alarms(const Findings& findings) {
 
 void Timeline::note(double time, std::string kind, std::string words) {
   moments.push_back({time, std::move(kind), std::move(words)});
-  if (moments.size() <= most_moments) return;
-  moments.pop_front();
-  ++dropped_moments;
+  for (; moments.size() > most_moments; ++dropped_moments) moments.pop_front();
 }
 
 void Timeline::add_lateness(const std::vector<RankView>& ranks, int world_size, double now) {
@@ -81,7 +79,10 @@ void Timeline::add_notice(const message::Notice& notice, double now) {
 void Timeline::add(const Event& event, const LaunchState& state, double now) {
   if (began == 0) began = now;
   std::visit(Overloaded{
-                 [&](const event::Formed&) { note(now, "formed", describe_job(state, false)); },
+                 [&](const event::Formed& formed) {
+                   restarts = formed.place.history.restarts;
+                   note(now, "formed", describe_job(state, false));
+                 },
                  [&](const event::Checked& checked) {
                    if (!checked.report.earlier_checks_stand) note(now, "checked", name_alarms(checked.report.findings));
                  },
@@ -107,11 +108,11 @@ void Timeline::add(const Event& event, const LaunchState& state, double now) {
                  [&](const event::Stopping& stopping) { note(now, "stopping", stopping.order.reason); },
                  [&](const event::WorkersGone&) { end_attempt(std::nullopt, now); },
                  [&](const event::Regrouping& regrouping) {
-                   const auto& [history, after, reason] = regrouping.regroup;
-                   restarts = history.restarts;
-                   end_attempt(after, now);
-                   if (after) note(now, "failed", summary_of(*after));
-                   if (!reason.empty()) note(now, "restarting", reason);
+                   const auto& regroup = regrouping.regroup;
+                   restarts = regroup.history.restarts;
+                   end_attempt(regroup.after, now);
+                   if (regroup.after) note(now, "failed", summary_of(*regroup.after));
+                   if (!regroup.reason.empty()) note(now, "restarting", regroup.reason);
                  },
                  [&](const event::Ended& ended) {
                    const auto& ending = ended.ending;
@@ -120,6 +121,7 @@ void Timeline::add(const Event& event, const LaunchState& state, double now) {
                    note(now, ending.failure ? "failed" : "ended",
                         text("status {}{}{}", ending.status, why.empty() ? "" : ": ", why));
                  },
+                 [&](const event::Requeuing& requeuing) { note(now, "requeuing", requeuing.words); },
                  [](const auto&) {},
              },
              event);

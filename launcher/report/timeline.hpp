@@ -39,6 +39,7 @@ struct Timeline {
   std::vector<Column> columns;
   std::optional<Failure> last_failure;
   int restarts = 0;
+  int earlier_restarts = 0;                     // before the last requeue
   std::map<int, message::Notice> slow_notices;  // by rank
   std::optional<message::Notice> wait_notice;
 

@@ -29,8 +29,9 @@ struct NodeInfo {
   int workers = 0;      // 0 until the GPUs are known
   std::string address;  // its end of the rendezvous connection, once it has joined
   Facts facts;
+  bool is_remembered = false;  // for a fault in an earlier job, and so worth a fuller check
 };
-GPULAUNCH_JSON(NodeInfo, host, workers, address, facts)
+GPULAUNCH_JSON(NodeInfo, host, workers, address, facts, is_remembered)
 
 enum class Outcome { ok, failed, timed_out, stopped };
 GPULAUNCH_JSON_ENUM(Outcome, "ok", "failed", "timed_out", "stopped")

@@ -1,6 +1,7 @@
 #include "launcher/server/attempt.hpp"
 
 #include <csignal>
+#include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
@@ -60,6 +61,15 @@ bool Attempt::claim(MemberId id, const message::Assigned& place) {
   return true;
 }
 
+void Attempt::lose_host(const std::string& host, Instant now) {
+  --unclaimed_;
+  record({.kind = FailureKind::lost_node,
+          .host = host,
+          .status = exit_status::job_broken,
+          .detail = "it hosted the rendezvous, and has been started again"},
+         now);
+}
+
 void Attempt::give_up_claims(Instant now) {
   if (std::exchange(unclaimed_, 0) == 0) return;
   const auto& order = members_.order();
@@ -103,26 +113,37 @@ void Attempt::node_failed(MemberId member, Failure loss, Instant now) {
     record(std::move(loss), now);
 }
 
-void Attempt::signalled(MemberId from, message::Signalled report, const std::optional<message::End>& leaving,
+void Attempt::signalled(MemberId from, const message::Signalled& report, const std::optional<message::End>& leaving,
                         Instant now) {
   const auto host = members_.join_of(from).host;
   const auto signal = signal_name(report.signal);
   // A scheduler may signal the workers and the launcher together, and a worker's exit can get here first.
-  if (summary_.cause && summary_.cause->signal == report.signal) summary_.cause.reset();
+  if (!report.planned && summary_.cause && summary_.cause->signal == report.signal) summary_.cause.reset();
   if (leaving && summary_.leavers.emplace(from, *leaving).second) {
     record({.kind = FailureKind::lost_node,
             .host = host,
             .status = exit_status::job_broken,
-            .detail = text("it received {}, and left", signal)},
+            .detail = text("{} {}, and left", signalled_node_detail, signal)},
            now);
   }
   const bool kills = !leaving && report.kill;
-  if (!stop_ || (kills && !stop_->kill))
-    stop(leaving ? SIGTERM : report.signal, kills, text("{} received {}", host, signal), now);
+  if (stop_ && (!kills || stop_->kill)) return;
+  const auto& planned = report.planned;
+  stop(leaving ? message::Signalled{SIGTERM} : report,
+       planned
+           ? text("{}, {}. They have {} to save", signal, planned->reason, describe_duration(planned->grace_seconds))
+           : text("{} received {}", host, signal),
+       now);
 }
 
-void Attempt::workers_ended(MemberId member, Instant now) {
-  if (busy_.contains(member) && state_ != State::stopping && terms_.takes_evidence) {
+void Attempt::workers_ended(MemberId member, std::vector<StopEnd> ends, Instant now) {
+  if (!busy_.contains(member)) return workers_gone(member);
+  const auto workers = static_cast<std::size_t>(members_.join_of(member).workers);
+  if (is_running() && ends.empty()) ends.resize(workers, StopEnd::in_time);
+  ends.resize(std::min(ends.size(), workers));
+  for (int rank = members_.place_of(member).first_rank; const auto end : ends)
+    summary_.ranks_by_end[end].push_back(rank++);
+  if (state_ != State::stopping && terms_.takes_evidence) {
     inquiry_.node_finished(members_.place_of(member), members_.join_of(member), now);
     watch_.workers_ended(member);
   }
@@ -136,7 +157,7 @@ void Attempt::workers_gone(MemberId member) {
 
 void Attempt::stop_as_planned(const std::string& plan, Instant now) {
   summary_.plan = plan;
-  stop(SIGTERM, false, plan, now);
+  stop({SIGTERM}, plan, now);
 }
 
 void Attempt::watch(Instant now) {
@@ -181,7 +202,7 @@ void Attempt::tick(Instant now) {
   const auto& cause = summary_.cause;
   if (state_ == State::failing && now >= deadline_ && cause &&
       (inquiry_.is_over(now) || cause->kind == FailureKind::lost_node))
-    stop(SIGTERM, false, reason_to_stop(*cause), now);
+    stop({SIGTERM}, reason_to_stop(*cause), now);
 }
 
 Attempt::Summary Attempt::conclude() const {
@@ -209,13 +230,14 @@ void Attempt::record(Failure failure, Instant now) {
   if (!summary_.cause || failure.kind < summary_.cause->kind) summary_.cause = std::move(failure);
 }
 
-void Attempt::stop(int signal, bool kill, const std::string& reason, Instant now) {
+void Attempt::stop(const message::Signalled& how, const std::string& reason, Instant now) {
+  const auto& [signal, kill, planned] = how;
   double grace = 0;
   for (const auto& [id, join] : members_.roster().members()) grace = std::max(grace, kill ? 0 : join.grace_seconds);
   state_ = State::stopping;
   grow_at_ = never;
-  deadline_ = now + from_seconds(grace) + teardown_margin;
-  stop_ = {number(), signal, kill, to_seconds(deadline_ - now), reason};
+  deadline_ = now + from_seconds(planned ? planned->grace_seconds : grace) + teardown_margin;
+  stop_ = {number(), signal, kill, to_seconds(deadline_ - now), reason, planned};
   members_.send_ranked(*stop_);
 }
 

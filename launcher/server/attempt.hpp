@@ -18,6 +18,7 @@ class Attempt {
     std::string plan;  // why it was stopped, when nothing had failed
     std::map<MemberId, message::End> leavers;
     Duration lasted = Duration::max();  // until its first failure
+    std::map<StopEnd, std::vector<int>> ranks_by_end;
   };
 
   // `unclaimed` ranks are those whose nodes a restarted server has not yet heard from.
@@ -25,6 +26,8 @@ class Attempt {
 
   // False when no rank is left to claim.
   bool claim(MemberId id, const message::Assigned& place);
+  // Nobody will claim that node's rank: its server has been replaced, and so its workers are gone too.
+  void lose_host(const std::string& host, Instant now);
   void give_up_claims(Instant now);
 
   void hear(MemberId from, message::Progress progress, Instant now);
@@ -37,9 +40,10 @@ class Attempt {
   void worker_failed(MemberId from, Failure failure, Instant now);
   void node_failed(MemberId member, Failure loss, Instant now);
   // A member has had a signal. With `leaving` it goes alone, and gets that ending; without, the whole job stops.
-  void signalled(MemberId from, message::Signalled report, const std::optional<message::End>& leaving, Instant now);
+  void signalled(MemberId from, const message::Signalled& report, const std::optional<message::End>& leaving,
+                 Instant now);
   // The member itself says that they have ended.
-  void workers_ended(MemberId member, Instant now);
+  void workers_ended(MemberId member, std::vector<StopEnd> ends, Instant now);
   void workers_gone(MemberId member);
   void stop_as_planned(const std::string& plan, Instant now);
 
@@ -65,7 +69,7 @@ class Attempt {
 
   void watch_for_a_hang(Instant now);
   void record(Failure failure, Instant now);
-  void stop(int signal, bool kill, const std::string& reason, Instant now);
+  void stop(const message::Signalled& how, const std::string& reason, Instant now);
 
   const message::Terms& terms_;
   Members& members_;

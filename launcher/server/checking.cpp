@@ -6,7 +6,8 @@ Checking::Checking(const Members& members, Outbox& outbox, message::Lead lead, i
     : members_(members), outbox_(outbox), formation_(lead.formation), rounds_(rounds) {
   for (const auto id : members.order()) {
     const auto& join = members.join_of(id);
-    lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, join.node_rank, join.payload});
+    lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, join.node_rank, join.payload,
+                          members.roster().is_remembered(id)});
   }
   outbox.send(leader(), std::move(lead));
   await_leader(now);

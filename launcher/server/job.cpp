@@ -20,6 +20,11 @@ Duration pause_after(int quick_deaths) {
   return quick_deaths < 2 ? 0ms : 500ms * (1U << std::min(quick_deaths - 2U, 3U));
 }
 
+void tally_ranks(const Attempt::Summary& attempt, StopReport& report) {
+  const std::array tallies{&report.in_time, &report.no_handler, &report.failed, &report.killed};
+  for (const auto& [end, ranks] : attempt.ranks_by_end) *tallies.at(static_cast<std::size_t>(end)) = tally_of(ranks);
+}
+
 }  // namespace
 
 Job::Job(message::Terms terms, std::uint64_t instance, Instant now)
@@ -34,6 +39,14 @@ Job::Job(message::Terms terms, std::uint64_t instance, Instant now)
       join_deadline_(now + from_seconds(terms_.join_seconds)),
       fence_(now) {}
 
+void Job::advance(Instant now) {
+  const auto before = std::exchange(now_, clock_.read(now, timing_.heartbeat));
+  auto* use = before < pause_end_ ? &spent_.restarting : &spent_.waiting;
+  if (checking_) use = &spent_.checking;
+  if (attempt_) use = attempt_->is_running() ? &spent_.running : &spent_.restarting;
+  *use += to_seconds(now_ - before);
+}
+
 Actions Job::receive(MemberId from, message::ToServer incoming, Instant now) {
   advance(now);
   members_.hear(from, now_);
@@ -46,7 +59,7 @@ Actions Job::receive(MemberId from, message::ToServer incoming, Instant now) {
 Actions Job::disconnect(MemberId member, Disconnect how, Instant now) {
   advance(now);
   const bool may_come_back = how == Disconnect::broken && timing_.has_lease() && members_.has_rank(member);
-  if (is_member(member) && !may_come_back) lose(member, "its connection closed", true);
+  if (is_member(member) && !may_come_back && !leaves_a_successor(member)) lose(member, "its connection closed", true);
   return take_actions();
 }
 
@@ -117,7 +130,8 @@ void Job::tick_gathering() {
   if (doom_ && !full && now_ >= doom_at_ && has_its_host()) {
     end(*doom_);
   } else if (full || (enough && now_ >= std::min(last_call_, join_deadline_))) {
-    if (now_ < std::max(fence_, pause_end_)) return;
+    // A node that has come back to host the job is the last to join it.
+    if (now_ < std::max(fence_, pause_end_) || (claims_end_ && !has_its_host())) return;
     if (full && formations_ == 0) outbox_.add(action::JobIsFull{});
     form();
   } else if (has_formed_ && !enough && terms_.all_were_started) {
@@ -155,7 +169,7 @@ void Job::regroup(const std::string& reason, const std::optional<Failure>& after
   attempt_.reset();
   join_deadline_ = std::max(now_, fence_) + from_seconds(terms_.join_seconds);
   last_call_ = next_announcement_ = never;
-  members_.send_all(message::Regroup{history_, after, reason});
+  members_.send_regroup({history_, after, reason, spent_});
   members_changed();
 }
 
@@ -216,7 +230,7 @@ void Job::start_attempt() {
   attempt_.emplace(terms_, members_, outbox_, ++history_.attempt, 0, now_);
   if (verdict_.store == message::StorePlace::on_this_port) outbox_.add(action::ReleasePort{});
   if (verdict_.store == message::StorePlace::served) outbox_.add(action::ResetStore{});
-  members_.send_ranked(message::Start{history_});
+  members_.send_ranked(message::Start{history_, spent_});
 }
 
 void Job::on(MemberId from, message::Evidence evidence) {
@@ -247,25 +261,24 @@ void Job::on(MemberId from, message::WorkerFailed report) {
 }
 
 void Job::on(MemberId from, message::WorkersGone report) {
-  if (attempt_ && report.attempt == attempt_->number()) attempt_->workers_ended(from, now_);
+  if (attempt_ && report.attempt == attempt_->number()) attempt_->workers_ended(from, std::move(report.ends), now_);
 }
 
-void Job::on(MemberId from, message::Signalled report) {
+void Job::on(MemberId from, const message::Signalled& report) {
   if (ended() || report.signal < 1 || report.signal >= NSIG) return;
   const auto& join = members_.join_of(from);
   const bool has_rank = members_.has_rank(from);
-  message::End stopped{exit_status::from_signal(report.signal),
-                       text("stopped: {} received {}", join.host, signal_name(report.signal))};
+  auto stopped = ending_after(report, join.host);
   const bool is_needed = has_rank && terms_.min_nodes == terms_.max_nodes && members_.size() <= terms_.min_nodes;
   const bool stops_all = interruption_ || join.hosts_server || terms_.all_were_started || is_needed ||
-                         (has_rank && !may_restart_after(FailureKind::lost_node));
+                         (has_rank && (report.planned || !may_restart_after(FailureKind::lost_node)));
   if (stops_all && !interruption_) interruption_ = stopped;
   stopped.left_out = true;
   if (!attempt_ && interruption_) {
     end(*interruption_);
   } else if (!stops_all && (!attempt_ || !has_rank)) {
     outbox_.send(from, stopped);
-    lose(from, text("it received {}", signal_name(report.signal)), true);
+    lose(from, text("{} {}", signalled_node_detail, signal_name(report.signal)), true);
   } else if (attempt_) {
     attempt_->signalled(from, report, stops_all ? std::nullopt : std::optional(stopped), now_);
   }
@@ -306,7 +319,10 @@ void Job::conclude(const Attempt::Summary& attempt) {
     outbox_.send(id, ending);
     forget(id);
   }
-  if (interruption_ && (!cause || !attempt.leavers.empty())) {
+  const bool time_is_up = interruption_ && interruption_->stop;
+  if (time_is_up) tally_ranks(attempt, *interruption_->stop);
+  // A job that would have restarted is only unfinished.
+  if (interruption_ && (!cause || !attempt.leavers.empty() || (time_is_up && may_restart_after(cause->kind)))) {
     end(*interruption_);
   } else if (cause && (interruption_ || !may_restart_after(cause->kind) ||
                        (terms_.all_were_started && members_.size() < terms_.min_nodes))) {
@@ -335,6 +351,8 @@ void Job::conclude(const Attempt::Summary& attempt) {
 
 void Job::end(message::End ending) {
   if (ending.status != exit_status::success && history_.restarts > 0) ending.causes = causes_;
+  ending.spent = spent_;
+  ending.has_restarted = history_.attempt > 0;
   ending_ = ending;
   checking_.reset();
   attempt_.reset();

@@ -34,6 +34,7 @@ class Job {
   [[nodiscard]] bool is_taking_stacks() const { return attempt_ && attempt_->job_watch().is_taking_stacks(); }
   [[nodiscard]] Instant next_tick() const;
   [[nodiscard]] bool ended() const { return ending_.has_value(); }
+  [[nodiscard]] const std::optional<message::End>& ending() const { return ending_; }
   // Ended, or without a node: its name is free for a new job.
   [[nodiscard]] bool is_over() const;
   [[nodiscard]] bool is_member(MemberId id) const { return members_.contains(id); }
@@ -47,9 +48,10 @@ class Job {
   [[nodiscard]] std::optional<std::string> objection(const message::Join& join) const;
   void admit(MemberId from, message::Join join);
   void resume(MemberId from, message::Join join);
-  void adopt(const message::History& history);
+  void adopt(const message::Rejoin& rejoin);
   bool claim_rank(MemberId from, const message::Rejoin& rejoin);
   void welcome(MemberId member, std::int64_t sent_at);
+  [[nodiscard]] bool leaves_a_successor(MemberId member) const;
   [[nodiscard]] Failure loss_of(MemberId member, const std::string& how) const;
   void lose(MemberId member, const std::string& how, bool workers_are_gone);
   void forget(MemberId member);
@@ -66,10 +68,10 @@ class Job {
   void on(MemberId from, message::Monitored monitored);
   void on(MemberId from, message::WorkerFailed report);
   void on(MemberId from, message::WorkersGone report);
-  void on(MemberId from, message::Signalled report);
+  void on(MemberId from, const message::Signalled& report);
 
   [[nodiscard]] bool is_gathering() const { return !checking_ && !attempt_ && !ended(); }
-  void advance(Instant now) { now_ = clock_.read(now, timing_.heartbeat); }
+  void advance(Instant now);
   Actions take_actions();
   void members_changed();
   [[nodiscard]] bool has_its_host() const;
@@ -92,6 +94,7 @@ class Job {
   Outbox outbox_;
   Members members_;
   message::History history_;
+  TimeSpent spent_;
 
   // The phase. With none of these, the job gathers.
   std::optional<Checking> checking_;

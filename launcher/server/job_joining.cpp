@@ -15,7 +15,8 @@ std::optional<std::string> Job::objection(const message::Join& join) const {
   if (auto found = members_.objection(join)) return found;
   if (const auto& rejoin = join.rejoin) {
     const bool is_another =
-        rejoin->history.instance != history_.instance && (has_started_ || claims_end_ || !timing_.has_lease());
+        rejoin->history.instance != history_.instance &&
+        (has_started_ || claims_end_ || !timing_.has_lease() || rejoin->host_command != terms_.host_command);
     return is_another ? std::optional<std::string>("this node's job has ended, and another has its name")
                       : std::nullopt;
   }
@@ -45,7 +46,7 @@ void Job::on(MemberId from, message::Join join) {
 
 void Job::admit(MemberId from, message::Join join) {
   const auto rejoin = join.rejoin;
-  if (rejoin) adopt(rejoin->history);
+  if (rejoin) adopt(*rejoin);
   const bool claims = rejoin && rejoin->place;
   if (claims && !claim_rank(from, *rejoin)) {
     outbox_.send(from, message::Evicted{});
@@ -65,7 +66,8 @@ void Job::admit(MemberId from, message::Join join) {
 
 void Job::welcome(MemberId member, std::int64_t sent_at) {
   outbox_.send(member, message::Admitted{sent_at, terms_.lease_seconds, terms_.hang_seconds,
-                                         terms_.can_regroup() && !terms_.all_were_started});
+                                         terms_.can_regroup() && !terms_.all_were_started, terms_.max_restarts,
+                                         terms_.host_command});
   if (!is_gathering() && !members_.has_rank(member)) outbox_.send(member, message::Spare{history_});
 }
 
@@ -85,12 +87,15 @@ void Job::resume(MemberId from, message::Join join) {
   if (!has_started) {
     outbox_.send(from, members_.place_of(from));
     outbox_.send(from, message::Checked{verdict_.payload});
-    outbox_.send(from, message::Start{{history_.instance, attempt_->number(), history_.restarts}});
+    outbox_.send(from, message::Start{{history_.instance, attempt_->number(), history_.restarts}, spent_});
   }
   if (attempt_->stop_order()) outbox_.send(from, *attempt_->stop_order());
 }
 
-void Job::adopt(const message::History& history) {
+void Job::adopt(const message::Rejoin& rejoin) {
+  const auto& history = rejoin.history;
+  const bool is_learning = history.instance != history_.instance || (claims_end_ && !has_started_);
+  if (is_learning && rejoin.spent.running > spent_.running) spent_ = rejoin.spent;
   history_.attempt = std::max(history_.attempt, history.attempt);
   history_.restarts = std::max(history_.restarts, history.restarts);
   if (history.instance == history_.instance) return;
@@ -104,7 +109,8 @@ void Job::adopt(const message::History& history) {
 bool Job::claim_rank(MemberId from, const message::Rejoin& rejoin) {
   const auto place = rejoin.place.value_or(message::Assigned());
   const int number = rejoin.history.attempt;
-  const bool is_possible = place.node_rank >= 0 && place.node_rank < place.nodes && place.nodes <= terms_.max_nodes;
+  const bool is_possible = place.node_rank >= 0 && place.node_rank < place.nodes && place.nodes <= terms_.max_nodes &&
+                           place.node_rank != place.host_rank;
   if (!claims_end_ || now_ >= *claims_end_ || !rejoin.lease_holds || !is_possible || number != history_.attempt)
     return false;
   if (!attempt_ || attempt_->number() < number) {
@@ -113,11 +119,19 @@ bool Job::claim_rank(MemberId from, const message::Rejoin& rejoin) {
     if (attempt_) regroup("");
     members_.await_claims(place.nodes);
     attempt_.emplace(terms_, members_, outbox_, number, place.nodes, now_);
+    if (place.host_rank) attempt_->lose_host(place.server_host, now_);
   }
   if (!attempt_->claim(from, place)) return false;
-  // While it works under a lease, no server can have started a later attempt.
-  if (rejoin.working && fence_ == claims_end_) fence_ = now_;
+  // While it is awaited under a lease, no server can have started a later attempt.
+  if (rejoin.is_awaited && fence_ == claims_end_) fence_ = now_;
   return true;
+}
+
+// This server is about to die with its node. Were the workers stopped now, its successor could not tell whether a new
+// attempt had followed, and would have to wait out the lease.
+bool Job::leaves_a_successor(MemberId member) const {
+  return is_member(member) && members_.join_of(member).hosts_server && timing_.has_lease() &&
+         !terms_.all_were_started && attempt_ && attempt_->is_running() && may_restart_after(FailureKind::lost_node);
 }
 
 // It stays a member until its connection closes, since its workers may still be running.

@@ -97,17 +97,31 @@ void Members::send_ranked(const message::ToAgent& outgoing) {
   for (const auto& [id, place] : places_) outbox_.send(id, outgoing);
 }
 
-void Members::send_ending(const message::End& ending) {
-  // Node rank 0 first, since it prints for its console.
+std::vector<MemberId> Members::by_seniority() const {
   auto everyone = order_;
   std::erase_if(everyone, [this](MemberId id) { return !has_rank(id); });
   for (const auto id : roster_.in_order()) {
     if (!has_rank(id)) everyone.push_back(id);
   }
+  return everyone;
+}
+
+void Members::send_regroup(message::Regroup regroup) {
+  const auto heirs = !order_.empty() && !contains(order_.front()) ? by_seniority() : std::vector<MemberId>();
+  for (const auto& [id, state] : states_) {
+    regroup.speaks_for_job = !heirs.empty() && id == heirs.front();
+    outbox_.send(id, regroup);
+  }
+}
+
+void Members::send_ending(const message::End& ending) {
   std::set<std::string> consoles;
-  for (const auto id : everyone) {
+  bool has_speaker = false;
+  // Node rank 0 first, since it prints for its console.
+  for (const auto id : by_seniority()) {
     const auto& join = join_of(id);
     auto theirs = ending;
+    theirs.speaks_for_job = !is_silent(id) && !is_stranger(join) && !std::exchange(has_speaker, true);
     theirs.told_by_another = !join.console.empty() && (is_silent(id) || !consoles.insert(join.console).second);
     // It came before the job had formed, and its command never ran.
     if (is_stranger(join)) theirs = {exit_status::job_broken, stranger_refusal};

@@ -33,6 +33,7 @@ class Members {
 
   void send_all(const message::ToAgent& outgoing);
   void send_ranked(const message::ToAgent& outgoing);
+  void send_regroup(message::Regroup regroup);
   void send_ending(const message::End& ending);
 
   [[nodiscard]] const Roster& roster() const { return roster_; }
@@ -55,6 +56,9 @@ class Members {
     bool is_ready = false;  // as a spare
     std::string reason_to_quit;
   };
+
+  // Those with ranks in their order, and then the rest.
+  [[nodiscard]] std::vector<MemberId> by_seniority() const;
 
   const message::Terms& terms_;
   Timing timing_;

@@ -57,6 +57,7 @@ std::vector<MemberId> Roster::claimants_of(std::optional<int> rank) const {
 void Roster::add(MemberId id, message::Join join, std::optional<int> last_rank) {
   if (join.node_rank) asked_ranks_.emplace(*join.node_rank, id);
   if (last_rank) last_ranks_[id] = *last_rank;
+  for (auto& host : std::exchange(join.bad_hosts, {})) bad_hosts_.insert(std::move(host));
   members_.emplace(id, std::move(join));
 }
 
@@ -85,6 +86,11 @@ std::vector<MemberId> Roster::in_order() const {
 
 std::vector<MemberId> Roster::choose_order() {
   auto chosen = in_order();
+  if (size() > terms_.max_nodes) {
+    std::ranges::stable_partition(chosen, [this](MemberId id) {
+      return !is_remembered(id) || members_.at(id).hosts_server || claimants_of(members_.at(id).node_rank).size() == 1;
+    });
+  }
   std::ranges::stable_partition(chosen, [this](MemberId id) { return last_ranks_.contains(id); });
   chosen.resize(std::min(size(), terms_.max_nodes));
   std::map<int, MemberId> placed;
@@ -114,8 +120,10 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
   int world_size = 0;
   std::map<std::string, int> group_of_host;
   int groups = 0;
+  std::optional<int> host_rank;
   for (const auto id : order) {
     const auto& join = members_.at(id);
+    if (join.hosts_server) host_rank = places.size();
     places.push_back({.node_rank = static_cast<int>(places.size()),
                       .nodes = static_cast<int>(order.size()),
                       .first_rank = world_size,
@@ -132,6 +140,7 @@ std::vector<message::Assigned> Roster::assign(const std::vector<MemberId>& order
   for (auto& place : places) {
     place.world_size = world_size;
     place.groups = groups;
+    place.host_rank = host_rank;
     place.role_world_size = role_sizes[members_.at(order[place.node_rank]).role];
   }
   return places;

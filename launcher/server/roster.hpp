@@ -30,10 +30,13 @@ class Roster {
   [[nodiscard]] const std::map<MemberId, message::Join>& members() const { return members_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
 
+  // By any member's user, for a fault in an earlier job.
+  [[nodiscard]] bool is_remembered(MemberId id) const { return bad_hosts_.contains(members_.at(id).host); }
+
   // The scheduler's order; without one, the server's host and then natural host order.
   [[nodiscard]] std::vector<MemberId> in_order() const;
   // Picks as many as the job has room for, by rank. A node gets the rank that it asked for, or else its last one, and
-  // the others fill the gaps in order.
+  // the others fill the gaps in order. Remembered hosts are the first to be left as spares.
   std::vector<MemberId> choose_order();
   [[nodiscard]] std::vector<message::Assigned> assign(const std::vector<MemberId>& order) const;
   // Who is here and who is missing, in one line of bounded length.
@@ -44,6 +47,7 @@ class Roster {
   std::map<MemberId, message::Join> members_;
   std::multimap<int, MemberId> asked_ranks_;
   std::map<MemberId, int> last_ranks_;
+  std::set<std::string> bad_hosts_;
 };
 
 }  // namespace gpulaunch

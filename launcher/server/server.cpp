@@ -83,7 +83,8 @@ Async<> Server::serve_agent(std::shared_ptr<Channel> channel, Instant handshake_
   channel->close_at(handshake_deadline);
   const auto hello = co_await greet_client(*channel, token_);
   if (!hello) co_return;
-  channel->send_frame(wire::encode(message::Welcome{own_ ? own_->job.terms().run_id : "", !own_, GPULAUNCH_VERSION}));
+  channel->send_frame(wire::encode(message::Welcome{
+      own_ ? own_->job.terms().run_id : "", !own_ && !awaited_job_serves_store_.has_value(), GPULAUNCH_VERSION}));
   channel->limit_frames(wire::max_member_frame);
   if (hello->member != 0) {
     co_await serve_member(channel, *hello);
@@ -113,6 +114,12 @@ Async<> Server::serve_status(std::shared_ptr<Channel> channel, message::Hello he
 std::shared_ptr<Server::Hosted> Server::job_for(const message::Join& join, Channel& channel) {
   if (own_) return own_;
   auto terms = join.terms;
+  if (awaited_job_serves_store_) {
+    terms.server_host = host_name();
+    terms.server_rank.reset();
+    terms.server_is_standalone = !*awaited_job_serves_store_;
+    return jobs_[terms.run_id] = own_ = std::make_shared<Hosted>(loop_, terms);
+  }
   const auto known = jobs_.find(terms.run_id);
   if (known != jobs_.end() && (join.rejoin || !known->second->job.is_over())) return known->second;
   if (terms.run_id == unnamed_job) {
@@ -125,6 +132,7 @@ std::shared_ptr<Server::Hosted> Server::job_for(const message::Join& join, Chann
     terms.server_rank.reset();
     terms.release = GPULAUNCH_VERSION;
     terms.server_is_standalone = true;
+    terms.host_command.clear();
     // Without one, nothing would say how long the nodes wait for us to restart.
     if (terms.lease_seconds <= 0) terms.lease_seconds = default_lease_seconds;
     log::info(text("job {}: {}", terms.run_id, join.rejoin ? "its nodes are coming back" : "its first node is here"));
@@ -238,6 +246,11 @@ std::vector<message::JobView> Server::view(const std::string& run_id) const {
     if (run_id.empty() || id == run_id) views.push_back(hosted->job.view());
   }
   return views;
+}
+
+Async<int> Server::job_status() {
+  while (!own_ || !own_->job.ended()) co_await changed_.wait();
+  co_return own_->job.ending().value_or(message::End()).status;
 }
 
 Async<> Server::wait_for_end() {

@@ -19,6 +19,11 @@ class Server {
   Server(Loop& loop, Fd listener, const std::optional<message::Terms>& own_job, std::string token,
          std::vector<Subnet> store_clients);
 
+  // For a server without a job: the first that comes becomes its own, and it takes no other.
+  void await_own_job(bool serves_store) { awaited_job_serves_store_ = serves_store; }
+  // The status of that job, once it has ended.
+  Async<int> job_status();
+
   [[nodiscard]] int port() const { return port_; }
   [[nodiscard]] bool store_was_used() const { return store_.was_used(); }
   // An empty id means all.
@@ -56,6 +61,7 @@ class Server {
   Loop& loop_;
   std::string token_;
   std::shared_ptr<Hosted> own_;
+  std::optional<bool> awaited_job_serves_store_;
   std::map<std::string, std::shared_ptr<Hosted>> jobs_;
   StoreService store_;
   Condition changed_;

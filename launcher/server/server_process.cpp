@@ -7,22 +7,14 @@
 #include "launcher/net/socket.hpp"
 #include "launcher/protocol/wire.hpp"
 #include "launcher/server/server.hpp"
+#include "launcher/server/server_orders.hpp"
 
 namespace gpulaunch {
 namespace {
 
 constexpr auto agents_leaving_time = 5s;
 
-// The first line that the server reads. Each later one is for say_if_store_is_unused.
-struct ServerOrders {
-  std::string terms;
-  std::vector<char> token;  // which need not be text
-  Strings store_clients;
-  log::Verbosity verbosity = log::Verbosity::normal;
-};
-GPULAUNCH_JSON(ServerOrders, terms, token, store_clients, verbosity)
-
-// Nothing once the agent has closed its end.
+// Nothing once the parent has closed its end.
 Async<std::optional<std::string>> next_order(asio::posix::stream_descriptor& agent, std::string& unread) {
   ErrorCode error;
   const auto size = co_await asio::async_read_until(agent, asio::dynamic_buffer(unread), '\n', into(error));
@@ -30,14 +22,21 @@ Async<std::optional<std::string>> next_order(asio::posix::stream_descriptor& age
   co_return std::exchange(unread, unread.substr(size)).substr(0, size - 1);
 }
 
-Async<> obey_agent(Loop& loop, Fd listener) {
+Async<> obey_parent(Loop& loop, Fd listener) {
   asio::posix::stream_descriptor agent(loop, STDOUT_FILENO);
   std::string unread;
   const auto first = co_await next_order(agent, unread);
   const auto orders = parse_json(first.value()).get<ServerOrders>();
   log::set_verbosity(orders.verbosity);
-  Server server(loop, std::move(listener), wire::read_terms(orders.terms), {orders.token.begin(), orders.token.end()},
+  const auto terms = orders.terms.empty() ? std::nullopt : std::optional(wire::read_terms(orders.terms));
+  Server server(loop, std::move(listener), terms, {orders.token.begin(), orders.token.end()},
                 collect(orders.store_clients, [](const std::string& subnet) { return Subnet::parse(subnet).value(); }));
+  if (!terms) {
+    server.await_own_job(orders.serves_store);
+    const int status = co_await server.job_status();
+    write_all(STDOUT_FILENO, text("{}\n", status));
+  }
+  // Each is for say_if_store_is_unused.
   while (const auto line = co_await next_order(agent, unread)) {
     if (!server.store_was_used()) log::info(*line);
   }
@@ -94,11 +93,11 @@ void serve_hosted_job() {
   ::sigprocmask(SIG_BLOCK, &all, nullptr);
   ::prctl(PR_SET_NAME, "gl-server");
   raise_descriptor_limit();
-  // Our stderr is a pipe that does not block. A line that does not fit is dropped.
+  // Our stderr does not block. A line that does not fit is dropped.
   const log::Redirection log(
       [](const std::string& line) { std::ignore = ::write(STDERR_FILENO, line.data(), line.size()); });
   Loop loop(1);
-  start(loop, obey_agent(loop, Fd(STDIN_FILENO)));
+  start(loop, obey_parent(loop, Fd(STDIN_FILENO)));
   try {
     loop.run();
   } catch (const std::exception& error) {

@@ -30,20 +30,10 @@ pid_t python_of(const std::string& stem) {
   return static_cast<pid_t>(parse_integer(trim(read_note(stem + ".pid"))).value_or(0));
 }
 
-std::string status_field(pid_t pid, std::string_view name) {
-  for (const auto& line : split(read_file(text("/proc/{}/status", pid)).value_or(""), '\n')) {
-    if (line.starts_with(name)) return std::string(trim(line.substr(name.size())));
-  }
-  return "";
-}
-
 char state_of(pid_t pid) { return (status_field(pid, "State:") + 'X').front(); }
 
 // Without a handler, as after an exec, the signal would kill it.
-bool ask_for_stacks(pid_t pid) {
-  const auto caught = std::strtoull(status_field(pid, "SigCgt:").c_str(), nullptr, 16);
-  return (caught >> static_cast<unsigned>(stack_signal() - 1) & 1U) != 0 && ::kill(pid, stack_signal()) == 0;
-}
+bool ask_for_stacks(pid_t pid) { return has_handler(pid, stack_signal()) && ::kill(pid, stack_signal()) == 0; }
 
 // The main thread comes last, and ends in one of these.
 bool is_whole_dump(std::string_view dump) {

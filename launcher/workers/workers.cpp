@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/process/tree.hpp"
 #include "launcher/watch/node_facts.hpp"
@@ -70,7 +71,14 @@ Async<> Workers::clear_up() {
   if (const auto stuck = processes(); !stuck.empty()) log::warn(describe_unkillable(stuck));
   co_await reports_.wait();
   // Now, since their numbers may soon be other processes'.
-  for (auto& worker : workers_) worker.process.reset();
+  for (auto& worker : workers_) {
+    if (planned_signal_ != 0 && worker.process) {
+      const auto status = worker.process->status();
+      stop_ends_.push_back(judge_stop(status.value_or(ExitStatus{.signal = SIGKILL}), planned_signal_,
+                                      !worker.lacks_handler, !status || worker.ended_at >= grace_end_));
+    }
+    worker.process.reset();
+  }
   co_await outputs_.drain(Clock::now() + evidence_time);
   for (const auto stream : {Stream::out, Stream::err}) outputs_[stream].read_ahead();
   co_await watching_.close();
@@ -243,9 +251,39 @@ void Workers::stop(int signal) {
     // A suspended worker cannot act on the signal.
     worker.process->signal_group(SIGCONT);
   }
-  grace_.set(Clock::now() + plan_.grace, [this] {
+  start_grace(plan_.grace, "--shutdown-timeout");
+}
+
+void Workers::stop_to_save(int signal, Duration grace) {
+  // A stop that has begun must end before the limit too.
+  start_grace(grace, "--stop-before");
+  if (std::exchange(stopping_, true)) return;
+  planned_signal_ = signal;
+  reaper_.changes().notify();
+  const auto all = processes();
+  for (auto& worker : workers_) {
+    if (!worker.process || worker.process->status()) continue;
+    worker.errors_when_stopped = worker.errors->get();
+    const auto handlers = find_handlers(worker.process->pid(), signal, all);
+    worker.lacks_handler = handlers.empty();
+    for (const auto pid : handlers) ::kill(pid, signal);
+    if (worker.lacks_handler) worker.process->signal_group(signal);
+    worker.process->signal_group(SIGCONT);
+  }
+}
+
+void Workers::cut_saving_short(int signal) {
+  if (planned_signal_ == 0) return;
+  if (signal != planned_signal_) forward(signal);
+  start_grace(plan_.grace, "--shutdown-timeout");
+}
+
+// It can only get shorter.
+void Workers::start_grace(Duration grace, const char* set_by) {
+  if (Clock::now() + grace >= grace_end_) return;
+  grace_.set(grace_end_ = Clock::now() + grace, [this, grace, set_by] {
     log::warn(
-        text("the workers did not stop within {:g} s (--shutdown-timeout), and are killed", to_seconds(plan_.grace)));
+        text("the workers did not stop within {} ({}), and are killed", describe_duration(to_seconds(grace)), set_by));
     kill();
   });
 }
@@ -253,6 +291,7 @@ void Workers::stop(int signal) {
 void Workers::kill() {
   stop(SIGKILL);
   grace_.cancel();
+  grace_end_ = std::min(grace_end_, Clock::now());
   signal_everything(SIGKILL);
   give_up_ = std::min(give_up_, Clock::now() + kill_timeout);
   reaper_.changes().notify();
@@ -261,8 +300,9 @@ void Workers::kill() {
 // Every worker has ended. Behind a wrapper script, the process that matters may still be saving a checkpoint, so a
 // stop's grace period runs on. Processes that left their worker's group have heard nothing yet.
 void Workers::end_leftovers() {
-  const auto groups =
-      collect(workers_, [](const Worker& worker) { return worker.process ? worker.process->pid() : 0; });
+  const auto groups = collect(workers_, [this](const Worker& worker) {
+    return worker.process && (planned_signal_ == 0 || worker.lacks_handler) ? worker.process->pid() : 0;
+  });
   for (const auto& process : processes()) {
     if (!stopping_ || !has(groups, process.group)) ::kill(process.pid, SIGTERM);
   }

@@ -46,6 +46,12 @@ class Workers {
   Async<> run() { return with_cleanup(supervise(), clear_up()); }
   // The first call sends the signal and starts the grace period; later ones change nothing.
   void stop(int signal);
+  // The same for a planned stop. The signal goes only to those who handle it, as a data loader would die of it.
+  void stop_to_save(int signal, Duration grace);
+  // Gives workers that are saving no more than the usual grace.
+  void cut_saving_short(int signal);
+  // After a planned stop, for each worker that had started.
+  [[nodiscard]] std::vector<StopEnd> stop_ends() const { return stop_ends_; }
   void kill();
   // To each worker's own process: its data loaders would die of a signal that it only wants to hear about.
   void forward(int signal);
@@ -63,6 +69,7 @@ class Workers {
     std::optional<std::string> errors_when_stopped;
     std::optional<Child> process;
     Instant ended_at;
+    bool lacks_handler = false;  // for a planned stop, which its whole group then got
   };
 
   Async<> supervise();
@@ -74,6 +81,7 @@ class Workers {
   Async<> report(const Worker& worker, ExitStatus status);
   Async<HeldFacts> look_for_facts(const Worker& worker, ExitEvidence evidence, Catalogue candidates);
   [[nodiscard]] bool any_running() const;
+  void start_grace(Duration grace, const char* set_by);
   void end_leftovers();
   [[nodiscard]] WatchedWorker watched(const Worker& worker) const;
   [[nodiscard]] std::vector<WatchedWorker> watched() const;
@@ -94,7 +102,10 @@ class Workers {
   Scope reports_;
   Scope watching_;
   Alarm grace_;
+  Instant grace_end_ = never;
   Instant give_up_ = never;
+  int planned_signal_ = 0;
+  std::vector<StopEnd> stop_ends_;
   std::int64_t oom_kills_before_;
   std::set<int> passed_signals_;
   bool stopping_ = false;

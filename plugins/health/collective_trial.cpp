@@ -28,15 +28,15 @@ std::size_t bytes_of(const DecideRequest& request, const char* megabytes) {
 }
 
 std::vector<kernels::LocalTask> local_tasks(const DecideRequest& request) {
-  const auto gpus = collect(request.nodes, [](const NodeInfo& node) { return facts_of(node).gpus; });
-  std::unordered_map<std::string_view, int> users;
-  for (const auto& own : gpus) {
-    for (const auto& gpu : own) ++users[gpu];
+  std::unordered_map<std::string, int> users;
+  for (const auto& node : request.nodes) {
+    for (const auto& gpu : facts_of(node).gpus) ++users[gpu];
   }
-  return collect(gpus, [&](const Strings& own) {
+  return collect(request.nodes, [&](const NodeInfo& node) {
+    const auto& own = facts_of(node).gpus;
     kernels::LocalTask task{bytes_of(request, "memory_megabytes"),
                             std::max(request.settings.at("matrix_size").get<unsigned>() / 16, 1U) * 16};
-    if (request.job.check != CheckLevel::full || own.empty()) return task;
+    if ((request.job.check != CheckLevel::full && !node.is_remembered) || own.empty()) return task;
     task.share_of_free_memory = share_of_free_memory / users[own.front()];
     task.burn_seconds = request.settings.at("burn_seconds").get<double>();
     return task;

@@ -7,7 +7,8 @@ namespace gpulaunch::health {
 
 PluginRound exchange_round(const DecideRequest& request, const Groups& groups, Scope scope) {
   // The ring only has to raise a suspicion. A pair's figure convicts, so it is the best of more and larger samples.
-  const bool thorough = scope == Scope::part || request.job.check == CheckLevel::full;
+  const bool thorough = scope == Scope::part || request.job.check == CheckLevel::full ||
+                        std::ranges::any_of(request.nodes, &NodeInfo::is_remembered);
   // A path that has just been dead for two rounds gets less time.
   const double timeout = request.settings.at("connect_timeout").get<double>() * (no_network_works(request) ? 0.4 : 1);
   PluginRound round{.exchange = true};

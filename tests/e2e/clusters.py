@@ -16,20 +16,21 @@ def require(*programs):
         pytest.skip(f"needs {missing[0]}")
 
 
-def start_slurm(box, lab, prefix="n"):
+def start_slurm(box, lab, prefix="n", more=""):
     """Returns the login host of a cluster on the hosts n1 to n3, with 8 GPUs each. `prefix` starts the nodes' names."""
     require("slurmctld", "slurmd", "munged")
     names = ["login", "n1", "n2", "n3"]
     known = "".join(f"10.1.0.{number} {name}\n" for number, name in enumerate(names, 1))
     hosts = lab.hosts(*names)
     home = box.directory / "slurm"
+    # A requeued job waits for cred_expire.
     box.env["SLURM_CONF"] = box.write(
         "slurm/slurm.conf",
         f"""
         ClusterName=test
         SlurmctldHost=login
         SlurmUser=root
-        AuthInfo=socket={home}/munge
+        AuthInfo=socket={home}/munge,cred_expire=10
         StateSaveLocation={home}
         SlurmdSpoolDir={home}/%n
         SlurmctldPidFile={home}/login.pid
@@ -45,7 +46,8 @@ def start_slurm(box, lab, prefix="n"):
         GresTypes=gpu
         NodeName={prefix}[1-3] NodeHostname=n[1-3] CPUs=16 Gres=gpu:h100:8
         PartitionName=all Nodes=ALL Default=YES State=UP
-        """,
+        """
+        + more,
     )
     box.write("slurm/gres.conf", f"Name=gpu Type=h100 File={home}/nvidia[0-7]")
     # slurmd takes any character device for a GPU.

@@ -56,9 +56,21 @@ def wait_until(condition, what="the condition", patience=PATIENCE):
     return value
 
 
+def stat_fields(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def state_of(pid):
+    return stat_fields(pid)[0]
+
+
+def parent_of(pid):
+    return int(stat_fields(pid)[1])
+
+
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return state_of(pid) != "Z"
     except OSError:
         return False
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import children, is_alive, wait_until
+from harness import children, is_alive, state_of, wait_until
 from hosts import JOB
 from jobs import WORKER, cut_off, events, finish, frozen, start_server, wait_for_event
 from machines import give_gpus
@@ -17,11 +17,6 @@ QUICK = "--rdzv-conf=last_call_timeout=1"
 def start_all(box, hosts, *flags, body=WORKER):
     script = box.script(body)
     return [box.start(*JOB, *flags, script, on=host) for host in hosts]
-
-
-def state_of(pid):
-    with open(f"/proc/{pid}/stat") as stat:
-        return stat.read().rpartition(")")[2].split()[0]
 
 
 @pytest.mark.parametrize(("error", "checks"), [("KeyError('labels')", 1), ("RuntimeError('CUDA error: unknown')", 2)])

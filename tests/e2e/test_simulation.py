@@ -1,5 +1,7 @@
 """The state machines through seeded faults in simulated time, and a job of simulated nodes."""
 
+import re
+
 import pytest
 
 from harness import BUILD
@@ -10,6 +12,8 @@ SIMULATION = BUILD / "tests" / "simulation"
 def test_no_duplicate_rank_no_two_attempts_at_once_and_no_endless_wait(box):
     run = box.spawn([SIMULATION, 10_000])
     assert run.process.wait() == 0, run.out
+    outlived_node_0 = re.findall(r"\d+", run.out.splitlines()[-1])
+    assert min(map(int, outlived_node_0)) > 20, run.out
 
 
 @pytest.mark.parametrize("bug", ["keeper-ignores-lease", "reset-taken-for-close"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from clusters import start_ssh_servers
-from harness import BINARY, DUMP_ENV, TRAIN, children, is_alive, wait_until
+from harness import BINARY, DUMP_ENV, TRAIN, children, is_alive, parent_of, wait_until
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def client(box, lab):
 def ancestry(pid):
     while pid > 1:
         yield pid
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        pid = parent_of(pid)
 
 
 def test_training_on_three_hosts_of_which_one_gets_a_copy(box, client):

@@ -79,7 +79,8 @@ def test_the_keeper_ends_under_a_stalled_reader_when_its_agent_is_killed(box):
 def test_a_frozen_agent_does_not_outlast_its_job(box, victim):
     job = box.start("--nodes=2", "--spares=1", "--node-timeout=2", box.script(WORKER))
     box.pid("0.0"), box.pid("0.1")
-    os.kill(children(job.pid)[victim], signal.SIGSTOP)
+    _server, *agents = children(job.pid)
+    os.kill(agents[victim], signal.SIGSTOP)
     box.pid("1.0"), box.pid("1.1")
     box.write("go", "")
     assert "did not answer" in job.ends_with(0).err

@@ -23,6 +23,9 @@ constexpr Duration longest_job = 300s;
 
 enum class Bug { none, keeper_ignores_lease, reset_taken_for_close };
 
+// Where the server is.
+enum class Home { node, standalone, starter };
+
 // One direction of a TCP connection. An outage holds its bytes back, and loses none.
 template <class Message>
 struct Flow {
@@ -72,7 +75,10 @@ struct SimulatedNode {
 
 class World {
  public:
-  World(unsigned seed, Bug bug) : random_(seed), bug_(bug), standalone_(seed % 3 != 0) {
+  World(unsigned seed, Bug bug)
+      : random_(seed),
+        bug_(bug),
+        home_(std::array{Home::node, Home::standalone, Home::node, Home::standalone, Home::starter}.at(seed % 5)) {
     const int most = 2 + pick(3);
     terms_ = {.run_id = "job",
               .command = "run",
@@ -84,6 +90,8 @@ class World {
               .spares = pick(2),
               .lease_seconds = lease_seconds};
     terms_.takes_evidence = pick(4) != 0;
+    terms_.all_were_started = home_ == Home::starter;
+    terms_.server_is_standalone = home_ != Home::node;
     for (int node = 0; node < most + terms_.spares; ++node) add_node();
     fault_rate_ = 0.002 * (1 + pick(10));
   }
@@ -101,6 +109,8 @@ class World {
   }
 
   [[nodiscard]] bool finished_its_work() const { return trained_ >= work; }
+  [[nodiscard]] bool outlived_its_first_node() const { return finished_its_work() && has_lost_first_node_; }
+  [[nodiscard]] Home home() const { return home_; }
   [[nodiscard]] int faults() const { return faults_; }
 
  private:
@@ -116,7 +126,8 @@ class World {
   }
 
   void add_node() { nodes_.emplace_back(nodes_.size() + 1, now_).born = now_; }
-  [[nodiscard]] bool hosts_server(const SimulatedNode& node) const { return !standalone_ && node.id == 1; }
+  [[nodiscard]] const SimulatedNode& host() const { return *std::next(nodes_.begin(), static_cast<int>(host_) - 1); }
+  [[nodiscard]] bool hosts_server(const SimulatedNode& node) const { return home_ == Home::node && node.id == host_; }
 
   void inject_fault() {
     ++faults_;
@@ -127,8 +138,7 @@ class World {
         if (node.workers) end_workers(*node.workers, FailureKind::killed, now_);
         break;
       case 1:
-        bury(node, chance(0.2) ? Disconnect::broken : Disconnect::closed);
-        if (chance(0.8)) add_node();
+        kill_node(chance(0.3) ? *std::next(nodes_.begin(), static_cast<int>(host_) - 1) : node);
         break;
       case 2:
         node.cut_until = in_a_while();
@@ -141,10 +151,10 @@ class World {
         if (node.connection && !hosts_server(node)) reset_from_outside(node);
         break;
       case 5:
-        if (standalone_) kill_server(in_a_while());
+        if (home_ == Home::standalone) kill_server(in_a_while());
         break;
       case 6:
-        add_node();
+        if (home_ != Home::starter) add_node();
         break;
       case 7:
         server_frozen_until_ = in_a_while();
@@ -152,14 +162,35 @@ class World {
           each.frozen_until = chance(0.9) || hosts_server(each) ? server_frozen_until_ : each.frozen_until;
         break;
       case 8:
-        if (is_awake && chance(0.4)) act(node, node.membership.signal(SIGTERM, false, now_));
+        if (is_awake && chance(0.4))
+          act(node, node.membership.signal({SIGTERM, false, chance(0.5) ? std::optional(PlannedStop{3}) : std::nullopt},
+                                           now_));
         break;
       case 9:
         if (is_awake && chance(0.3)) act(node, node.membership.quit({70, "out of memory"}, now_));
         break;
       default:
-        if (standalone_) server_frozen_until_ = in_a_while();
+        if (home_ != Home::node) server_frozen_until_ = in_a_while();
     }
+  }
+
+  // A scheduler then starts it again, as a rule.
+  void kill_node(SimulatedNode& node) {
+    if (node.gone) return;
+    const bool took_server = hosts_server(node) && !node.status;
+    const bool loses_power = chance(0.3);
+    has_lost_first_node_ = has_lost_first_node_ || (node.id == 1 && node.workers && !finished_its_work());
+    // Its peers hear nothing at all.
+    for (auto& each : nodes_) {
+      if (took_server && loses_power) each.at_server.clear();
+    }
+    if (took_server) server_is_dark_ = loses_power;
+    bury(node, loses_power ? Disconnect::broken : Disconnect::closed);
+    if (home_ == Home::starter || chance(0.2)) return;
+    add_node();
+    if (!took_server) return;
+    host_ = nodes_.back().id;
+    nodes_.back().frozen_until = server_back_at_ = in_a_while();
   }
 
   void reset_from_outside(SimulatedNode& node) {
@@ -188,10 +219,11 @@ class World {
 
   [[nodiscard]] bool server_is_awake() const {
     // It has its own process, so a frozen agent does not stop it.
-    return now_ >= server_frozen_until_ && (standalone_ || now_ >= nodes_.front().frozen_until);
+    return now_ >= server_frozen_until_ &&
+           (home_ != Home::node || now_ < server_back_at_ || now_ >= host().frozen_until);
   }
   [[nodiscard]] bool reaches_server(const SimulatedNode& node) const {
-    return hosts_server(node) || (now_ >= node.cut_until && (standalone_ || now_ >= nodes_.front().cut_until));
+    return hosts_server(node) || (now_ >= node.cut_until && (home_ != Home::node || now_ >= host().cut_until));
   }
 
   void serve() {
@@ -212,7 +244,7 @@ class World {
     if (is_outdated()) return false;
     while (auto incoming = connection.up.next(now_)) {
       const auto* join = std::get_if<message::Join>(&*incoming);
-      if (join != nullptr && (!job_ || (standalone_ && !join->rejoin && job_->is_over() && !has_ended_)))
+      if (join != nullptr && (!job_ || (home_ == Home::standalone && !join->rejoin && job_->is_over() && !has_ended_)))
         job_.emplace(terms_, random_() + 1, now_);
       connection.is_known = true;
       if (job_) perform(job_->receive(node.id, std::move(*incoming), now_));
@@ -250,7 +282,7 @@ class World {
       const auto failure = node.workers->failure;
       node.workers.reset();
       if (failure) act(node, node.membership.worker_failed({.kind = *failure}, now_));
-      act(node, node.membership.workers_gone(now_));
+      act(node, node.membership.workers_gone({}, now_));
     }
     if (now_ >= node.membership.next_tick()) act(node, node.membership.tick(now_));
     if (node.status) {
@@ -264,11 +296,13 @@ class World {
 
   void dial(SimulatedNode& node) {
     if (now_ < server_back_at_) {
-      if (node.membership.history()) act(node, node.membership.disconnect(Membership::Loss::nobody_listens, now_));
+      if (node.membership.history() && !server_is_dark_)
+        act(node, node.membership.disconnect(Membership::Loss::nobody_listens, now_));
       return;
     }
     // New nodes could form a job of their own on a restarted server, until the old ones have told it of theirs.
     const bool is_too_early = server_back_at_ != Instant() && !node.membership.history() &&
+                              (!hosts_server(node) || terms_.min_nodes == 1) &&
                               now_ < server_back_at_ + Timing(lease_seconds).certainty();
     if (!server_is_awake() || is_too_early) return;
     node.at_server.push_back(node.connection = std::make_shared<Connection>());
@@ -278,7 +312,7 @@ class World {
                                        .hosts_server = hosts_server(node),
                                        .grace_seconds = 2,
                                        .decision_seconds = 20},
-                                      standalone_, now_));
+                                      home_ == Home::standalone, now_));
   }
 
   void listen(SimulatedNode& node) {
@@ -373,7 +407,8 @@ class World {
 
   std::mt19937 random_;
   Bug bug_;
-  bool standalone_;
+  Home home_;
+  MemberId host_ = 1;
   message::Terms terms_;
   double fault_rate_ = 0;
   Instant now_;
@@ -381,6 +416,8 @@ class World {
   std::optional<Job> job_;
   Instant server_back_at_;
   Instant server_frozen_until_;
+  bool server_is_dark_ = false;
+  bool has_lost_first_node_ = false;
   bool has_ended_ = false;
   Duration trained_{};
   int faults_ = 0;
@@ -396,6 +433,7 @@ int main(int argc, char** argv) try {
                                         {"reset-taken-for-close", Bug::reset_taken_for_close}};
   int finished = 0;
   int faults = 0;
+  std::map<Home, int> outlived;
   for (unsigned seed = 0; seed < seeds; ++seed) {
     World world(seed, words.size() > 1 ? bugs.at(words[1]) : Bug::none);
     if (const auto violation = world.run(); !violation.empty()) {
@@ -404,9 +442,13 @@ int main(int argc, char** argv) try {
     }
     finished += world.finished_its_work() ? 1 : 0;
     faults += world.faults();
+    outlived[world.home()] += world.outlived_its_first_node() ? 1 : 0;
   }
   std::cout << text("{} seeds, {} faults: {} jobs finished their work, and the rest ended with a failure\n", seeds,
                     faults, finished);
+  std::cout << text(
+      "the first node was killed and the job finished: {} times with the server in it, {} in the starter\n",
+      outlived[Home::node], outlived[Home::starter]);
   return 2 * finished > seeds ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "launcher/base/json.hpp"
+#include "launcher/base/log.hpp"
+#include "launcher/base/text.hpp"
+
+namespace gpulaunch {
+
+// The first line that a server's process reads from its parent.
+struct ServerOrders {
+  std::string terms;        // empty to take the first node's
+  std::vector<char> token;  // which need not be text
+  Strings store_clients;
+  log::Verbosity verbosity = log::Verbosity::normal;
+  bool serves_store = true;
+};
+GPULAUNCH_JSON(ServerOrders, terms, token, store_clients, verbosity, serves_store)
+
+}  // namespace gpulaunch
