@@ -162,9 +162,7 @@ class World {
           each.frozen_until = chance(0.9) || hosts_server(each) ? server_frozen_until_ : each.frozen_until;
         break;
       case 8:
-        if (is_awake && chance(0.4))
-          act(node, node.membership.signal({SIGTERM, false, chance(0.5) ? std::optional(PlannedStop{3}) : std::nullopt},
-                                           now_));
+        if (is_awake && chance(0.4)) act(node, node.membership.signal(signal_or_time_limit(), now_));
         break;
       case 9:
         if (is_awake && chance(0.3)) act(node, node.membership.quit({70, "out of memory"}, now_));
@@ -172,6 +170,10 @@ class World {
       default:
         if (home_ != Home::node) server_frozen_until_ = in_a_while();
     }
+  }
+
+  message::Signalled signal_or_time_limit() {
+    return {SIGTERM, false, chance(0.5) ? std::optional(PlannedStop{3}) : std::nullopt};
   }
 
   // A scheduler then starts it again, as a rule.
