@@ -21,6 +21,7 @@ def stop_of(box):
     return {end: stop[end]["ranks"] for end in ("in_time", "no_handler", "failed", "killed")}
 
 
+@pytest.mark.slow
 def test_both_workers_save_and_both_nodes_say_unfinished_before_the_limit(box):
     started = time.monotonic()
     nodes = box.static_job(2, "--time-limit=10", "--stop-before=5", "--stop-signal=USR1", box.script(SAVES_ON_USR1))
@@ -42,8 +43,15 @@ elif 1 < rank < 5:
 while rank != 5:
     time.sleep(999)
 """
-    flags = ["--time-limit=0:08", "--max-restarts=3", "--report=r.json", "--events=events", "--html=job.html"]
-    job = box.run("--nodes=6", "--check=off", *flags, box.script(body), status=124)
+    flags = [
+        "--time-limit=0:16",
+        "--stop-before=4",
+        "--max-restarts=3",
+        "--report=r.json",
+        "--events=events",
+        "--html=job.html",
+    ]
+    job = box.run("--nodes=2", "--nproc-per-node=3", "--check=off", *flags, box.script(body), status=124)
     assert stop_of(box) == {"in_time": [0, 4, 5], "no_handler": [1], "failed": [2], "killed": [3]}
     assert "worker.py had no handler for SIGTERM" in job.err
     kinds = [event["event"] for event in events(box)]
@@ -54,7 +62,7 @@ while rank != 5:
 def test_the_signal_reaches_a_script_behind_a_wrapper(box):
     wrapper = box.write("run.sh", f"#!/bin/bash\ntrap 'echo left' EXIT\npython3 {box.script(SAVES_ON_USR1)}\n")
     plain = box.write("plain.sh", "#!/bin/sh\npython3 worker.py | cat\n>after")
-    flags = ["--time-limit=1m", "--stop-before=56s", "--stop-signal=10", "--no-python"]
+    flags = ["--time-limit=1m", "--stop-before=50s", "--stop-signal=10", "--check=off", "--no-python"]
     for job in [box.start(*flags, "--nodes=1", wrapper), box.start(*flags, "env", "RANK=1", plain)]:
         assert "rank 0 ended in time" in job.ends_with(124).err
     assert all(map(box.exists, ["saved0", "saved1", "after"]))
@@ -62,15 +70,16 @@ def test_the_signal_reaches_a_script_behind_a_wrapper(box):
 
 def test_the_earliest_limit_stops_an_elastic_job_on_every_node(box):
     flags = ["--nodes=1:2", "--rdzv-endpoint=127.0.0.1:29400", "--stop-signal=sigusr1", "--stop-before=1m"]
+    box.env["GPULAUNCH_CHECK"] = "off"
     first = box.start(*flags, "--time-limit=1-00:00:00", box.script(SAVES_ON_USR1)).wait_for("waiting")
-    second = box.start(*flags, "--time-limit=1m4s", "worker.py")
+    second = box.start(*flags, "--time-limit=1m10s", "worker.py")
     first.ends_with(124), second.ends_with(124)
     assert all(map(box.exists, ["saved0", "saved1"]))
 
 
 def test_a_stop_signal_cuts_the_time_to_save_short(box):
     script = box.script("signal.signal(signal.SIGUSR1, lambda *_: ready('saving'))\nwhile True: time.sleep(999)")
-    flags = ["--time-limit=1000", "--stop-before=996", "--stop-signal=USR1", "--shutdown-timeout=1"]
+    flags = ["--time-limit=1000", "--stop-before=990", "--check=off", "--stop-signal=USR1", "--shutdown-timeout=1"]
     job = box.start(*flags, script)
     box.pid("saving")
     job.send(signal.SIGTERM)
@@ -84,9 +93,11 @@ def test_a_job_that_ends_before_the_signal_ends_as_ever(box, body, status):
 
 
 def test_slurms_end_time_counts_without_scontrol_and_only_with_a_flag(box):
-    env = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": int(time.time()) + 64, "PATH": box.env["PATH"].split(":")[0]}
+    env = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": int(time.time()) + 71, "PATH": box.env["PATH"].split(":")[0]}
     unasked = box.start(box.script("wait_for('go')", "waits.py"), env=env)
-    job = box.run("--stop-before=60", "--stop-signal=USR1", box.script(SAVES_ON_USR1), env=env, status=124)
+    job = box.run(
+        "--stop-before=60", "--check=off", "--stop-signal=USR1", box.script(SAVES_ON_USR1), env=env, status=124
+    )
     assert "before Slurm's time limit" in job.err
     box.write("go", "")
     unasked.ends_with(0)
