@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t most_rank_lines = 7;
 constexpr std::size_t most_key_lines = 2;
 constexpr std::size_t most_blamed_ranks = 1024;
-constexpr std::size_t most_stacks = 6;
+constexpr std::size_t stacks_shown = 6;
 constexpr std::size_t most_remembered = 8;
 
 // Those at fault first, and then the rarest.
@@ -77,7 +77,7 @@ void describe_hang(Failure& hang, const JobEvidence& evidence, const Diagnosis& 
   Strings lines;
   for (const auto& group : groups) {
     // The oddest, and the last.
-    if (lines.size() / 2 + 1 >= most_stacks && &group != &groups.back()) continue;
+    if (lines.size() / 2 + 1 >= stacks_shown && &group != &groups.back()) continue;
     const auto* last = current_collective(group);
     lines.push_back(
         text("{}{}:", name_ranks(group.ranks), last == nullptr ? "" : ", last in " + describe_collective(*last)));
