@@ -39,10 +39,6 @@ std::string exclude_flag(const Strings& hosts, const Environment& env) {
   return names.empty() ? "" : text("--exclude={}\n", join(names, ","));
 }
 
-void forget_hosts(const std::string& path, const std::function<void(BadHosts&)>& forget) {
-  if (const auto remark = change_bad_hosts(path, forget); !remark.empty()) log::info(remark);
-}
-
 }  // namespace
 
 std::string manage_bad_hosts(const Settings& settings, const Environment& env) {
@@ -58,12 +54,13 @@ std::string manage_bad_hosts(const Settings& settings, const Environment& env) {
   try {
     if (verb == "list") return list_bad_hosts(read_bad_hosts(path), settings.reports.json);
     if (verb == "exclude") return exclude_flag(read_bad_hosts(path).names(), env);
-    forget_hosts(path, [&](BadHosts& hosts) {
+    const auto remark = change_bad_hosts(path, [&](BadHosts& hosts) {
       if (verb == "clear") hosts.records.clear();
       for (const auto& name : names) {
         if (!hosts.forget(name)) log::info(text("{} was not remembered", name));
       }
     });
+    if (!remark.empty()) log::info(remark);
     return "";
   } catch (const std::runtime_error& error) {
     throw LaunchError(exit_status::output_failed, error.what());

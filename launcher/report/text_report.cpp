@@ -174,8 +174,7 @@ Strings describe_stop(const StopReport& stop) {
 std::string describe_time_spent(const TimeSpent& spent) {
   return text(
       "of {} in all, the workers ran for {} ({:.0f}%). Restarting took {}, checking {} and waiting {}. That share is "
-      "an "
-      "upper bound on useful time, as work since a checkpoint is done again",
+      "an upper bound on useful time, as work since a checkpoint is done again",
       describe_duration(spent.total()), describe_duration(spent.running),
       100 * spent.running / std::max(spent.total(), 1e-9), describe_duration(spent.restarting),
       describe_duration(spent.checking), describe_duration(spent.waiting));

@@ -76,12 +76,14 @@ RequeueRuling rule_on_requeue(Setback setback, const SlurmJob& job, std::int64_t
 }
 
 Strings slurm_names_of(const Strings& hosts, const Strings& node_lines) {
+  std::map<std::string, Strings> nodes_known_as;
+  for (const auto& line : node_lines) {
+    const auto words = split_list(line, ' ');
+    for (const auto& word : words) nodes_known_as[short_name(word)].push_back(words.front());
+  }
   Strings names;
   for (const auto& host : hosts) {
-    for (const auto& line : node_lines) {
-      const auto words = split_list(line, ' ');
-      if (has(collect(words, short_name), short_name(host))) add_once(names, words.front());
-    }
+    for (const auto& name : nodes_known_as[short_name(host)]) add_once(names, name);
   }
   return names;
 }
