@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gpulaunch VERSION 0.1.0 LANGUAGES CXX)
+project(gpulaunch VERSION 0.2.0 LANGUAGES CXX)
 
 option(BUILD_TESTING "Build the unit tests and the tests' stand-in libraries" ON)
 option(GPULAUNCH_WERROR "Treat compiler warnings as errors" OFF)
@@ -20,6 +20,8 @@ include(cmake/Dependencies.cmake)
 include(cmake/Embed.cmake)
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
+# As on Arm, so that the tests on either processor speak for both.
+add_compile_options(-funsigned-char)
 # In a unity build GCC takes every source for a header, where a coroutine may not hold a lambda.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 if(GPULAUNCH_WERROR)
@@ -40,9 +42,11 @@ endif()
 
 # Machine code for every major architecture that this nvcc knows, and PTX for later ones.
 set(fatbin "${PROJECT_BINARY_DIR}/kernels.fatbin")
+# It holds no code for the host, so a cross build can make it with this machine's compiler.
+set(NVCC_HOST_COMPILER "${CMAKE_CXX_COMPILER}" CACHE FILEPATH "The compiler with which nvcc reads the kernels")
 add_custom_command(OUTPUT "${fatbin}"
   COMMAND "${NVCC}" -fatbin -arch=all-major -std=c++17 -Wno-deprecated-gpu-targets ${nvcc_warnings}
-          -ccbin "${CMAKE_CXX_COMPILER}" -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/checks.cu" -o "${fatbin}"
+          -ccbin "${NVCC_HOST_COMPILER}" -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/kernels/checks.cu" -o "${fatbin}"
   DEPENDS kernels/checks.cu kernels/pattern.hpp VERBATIM)
 
 # For drivers and GPUs that are older than this nvcc allows.
@@ -82,6 +86,8 @@ foreach(name preload preload_guard preload_imports preload_plan preload_server p
         preload_worker)
   embed(workers scripts ${name}_py "${PROJECT_SOURCE_DIR}/launcher/workers/${name}.py")
 endforeach()
+embed(backends scripts tls_exchange_py "${PROJECT_SOURCE_DIR}/launcher/backends/tls_exchange.py")
+embed(other_launchers scripts ask_accelerate_py "${PROJECT_SOURCE_DIR}/launcher/other_launchers/ask_accelerate.py")
 embed(cuda_compat scripts exercise_py "${PROJECT_SOURCE_DIR}/plugins/cuda_compat/exercise.py")
 embed(second_opinion scripts all_reduce_py "${PROJECT_SOURCE_DIR}/plugins/second_opinion/all_reduce.py")
 embed_configs(cuda_compat incompatibilities)

@@ -7,6 +7,7 @@
 #include "launcher/commands/commands.hpp"
 #include "launcher/commands/run.hpp"
 #include "launcher/inventory/machine.hpp"
+#include "launcher/inventory/python.hpp"
 #include "launcher/inventory/snapshot.hpp"
 #include "launcher/node/discovery.hpp"
 #include "launcher/placement/remote.hpp"
@@ -66,6 +67,8 @@ int run(Invocation invocation) {
   // The starter has read it, and the file may be on that machine alone.
   if (invocation.over_ssh) settings.token_file.reset();
   settings.rendezvous.token = read_token(settings.token_file, env);
+  if (auto& backend = settings.rendezvous.backend; backend && backend->uses_tls)
+    backend->python = choose_python(env, real_path("/proc/self/exe").parent_path()).executable;
   if (settings.tool == Tool::status) return print(show_status(settings, env));
   if (settings.tool == Tool::server) serve_jobs(settings);
   return launch(std::move(settings), builtin_plugins(), env, std::move(invocation));
@@ -78,9 +81,10 @@ int dispatch(const Strings& words) {
   if (only_word == remote::identity_argument) return print(remote::identity_of(remote::own_program()) + '\n');
   Invocation invocation{words};
   if (only_word == remote::node_argument) {
-    const auto order = remote::accept_order(invocation.control);
+    auto order = remote::accept_order(invocation.control);
     invocation.words = order.words;
     invocation.over_ssh = order.node;
+    invocation.callers_files = std::move(order.callers_files);
   }
   return run(std::move(invocation));
 }
@@ -96,7 +100,7 @@ int main(int argc, char** argv) {
   } catch (const std::exception& thrown) {
     const auto error = as_launch_error(thrown);
     log::error(error.what());
-    write_termination_log(current_environment(), error.what());
+    leave_cause(current_environment(), error.what());
     return error.status();
   }
 }

@@ -1,6 +1,8 @@
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE commands)
+# As the program is, so that they run wherever it does.
+target_link_options(unit_tests PRIVATE -static-libstdc++ -static-libgcc -Wl,--gc-sections)
 # Optimising the tests themselves would only make them slower to build.
 target_compile_options(unit_tests PRIVATE -O0)
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

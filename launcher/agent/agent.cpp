@@ -43,11 +43,12 @@ class Agent {
         reaper_(loop),
         outputs_(loop, setup_.console),
         scratch_(setup_.directories.scratch.make()),
+        caller_(loop, std::move(setup_.caller), scratch_, setup_.env),
         node_(loop, reaper_, setup_.node, setup_.builtins, setup_.env, placement_, setup_.local, scratch_),
         reporter_(loop, outputs_, setup_.reports, setup_.env,
                   {mode_, node_.info().host, setup_.node.job.python, placement_.one_command, node_.prints_progress(),
                    placement_.one_machine}),
-        link_(loop, placement_, setup_.rendezvous, std::move(setup_.listener),
+        link_(loop, reaper_, placement_, setup_.rendezvous, setup_.env, std::move(setup_.listener),
               [this](Fd listener) { start_server(std::move(listener)); }),
         session_(
             loop, host_name(), setup_.rendezvous.join_seconds,
@@ -90,9 +91,12 @@ class Agent {
     co_await run_stage(epilogue.complete_report(exit_time));
     co_await run_stage(leave_word_for_later_jobs());
     co_await run_stage(serve_the_others());
+    co_await run_stage(link_.withdraw());
+    co_await run_stage(prepare_hand_over());
     // A slow reader gets all the output, unless we were told to stop.
     if (signals_.first() != 0) hurry(exit_time);
     co_await run_stage(outputs_.drain(never));
+    co_await run_stage(answer_caller());
     exit();
   }
 
@@ -133,7 +137,7 @@ class Agent {
       metrics_.emplace(loop_, std::move(setup_.metrics), setup_.rendezvous.token,
                        [this] { return node_metrics(reporter_.state(), session_.membership()); });
     host_memory_.start_reading();
-    co_await link_.host_if_ours();
+    co_await link_.host_if_ours(join_deadline);
     co_await node_.survey();
     co_await host_memory_.settle();
     if (const auto problem = node_.problem()) {
@@ -234,6 +238,18 @@ class Agent {
     return setup_.node.workers.exec && ended_by_server_ && ending_->status == exit_status::success;
   }
 
+  Async<> prepare_hand_over() {
+    const auto& place = reporter_.state().place;
+    if (hands_over() && place) successor_ = plan_hand_over(context_of(*place, 0), scratch_);
+    co_return;
+  }
+
+  Async<> answer_caller() {
+    auto state = reporter_.state();
+    state.ending = ending_;
+    return caller_.answer(std::move(state), reports_ending_);
+  }
+
   [[noreturn]] void exit() {
     int status = ending_->status;
     // srun's status is its tasks' highest, and the others carry the job's.
@@ -243,8 +259,10 @@ class Agent {
     if (mode_ != Mode::run && lost_output && status == exit_status::success) status = exit_status::output_failed;
     if (hands_over() && signals_.first() != 0) {
       status = exit_status::from_signal(signals_.first());
-    } else if (const auto& place = reporter_.state().place; hands_over() && place) {
-      keeper_.ask_to_exec(node_command(context_of(*place, 0)));
+    } else if (successor_) {
+      keeper_.ask_to_exec(*successor_);
+    } else if (hands_over() && reporter_.state().place) {
+      status = exit_status::internal_error;
     }
     kill_descendants({}, 100ms);
     // The variables that we hand on may point into it.
@@ -476,6 +494,7 @@ class Agent {
   Reaper reaper_;
   Outputs outputs_;
   fs::path scratch_;
+  Caller caller_;
   Node node_;
   Reporter reporter_;
   ServerLink link_;
@@ -501,6 +520,7 @@ class Agent {
   std::unique_ptr<Workers> workers_;
   std::optional<bool> is_ready_spare_;  // set once its check has begun
   std::optional<message::End> ending_;
+  std::optional<Command> successor_;  // under --exec
   bool follows_slurm_ = false;
   bool ended_by_server_ = false;
   bool reports_ending_ = false;  // of the nodes that share a console, one does

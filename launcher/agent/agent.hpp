@@ -1,5 +1,6 @@
 #pragma once
 
+#include "launcher/agent/caller.hpp"
 #include "launcher/agent/node_directories.hpp"
 #include "launcher/base/fd.hpp"
 #include "launcher/diagnosis/catalogue.hpp"
@@ -29,6 +30,7 @@ struct AgentSetup {
   Instant launched;
   int most_requeues = 0;
   std::string bad_hosts_file;
+  CallerSetup caller;
 };
 
 // Takes one node through the job, and exits with its status.

@@ -1,6 +1,8 @@
 #include "launcher/agent/attempt_plan.hpp"
 
+#include "launcher/base/status.hpp"
 #include "launcher/inventory/devices.hpp"
+#include "launcher/other_launchers/hand_over.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -12,6 +14,13 @@ bool takes_hook(const WorkerContext& context, const Watching& watching) {
          (settings.launch != Launch::program || watching.measures_progress ||
           !value_of(context.env, "PYTHONPATH").empty() ||
           fs::path(settings.entrypoint.front()).filename().string().starts_with("python"));
+}
+
+fs::path timer_file_of(const WorkerContext& context, const Watching& watching) {
+  const auto named = value_of(context.env, timer_file_variable);
+  if (named.empty()) return watching.scratch.empty() ? "" : watching.scratch / "timers";
+  // The nodes of one machine cannot share a pipe.
+  return context.workers_on_machine > context.workers ? text("{}.{}", named, context.place.node_rank) : named;
 }
 
 }  // namespace
@@ -53,6 +62,20 @@ std::vector<message::Surroundings> surroundings_of_workers(const Node& node, con
   return all;
 }
 
+Command plan_hand_over(const WorkerContext& context, const fs::path& scratch) {
+  const auto& job = context.place;
+  const NodePlace place{
+      job.nodes,           job.node_rank,       context.workers,     job.first_rank,
+      job.world_size,      context.master_addr, context.master_port, value_of(context.env, "CUDA_VISIBLE_DEVICES"),
+      scratch / "hostfile"};
+  const auto [entrypoint, hosts] = tell_place(context.settings, place);
+  if (!hosts.empty() && scratch.empty())
+    throw LaunchError(exit_status::internal_error,
+                      "deepspeed needs a host file, and no temporary directory is writable");
+  if (!hosts.empty()) replace_file(place.host_file, hosts);
+  return node_command(context, entrypoint);
+}
+
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching) {
   AttemptPlan plan{.run_id = context.place.run_id,
                    .attempt = context.attempt,
@@ -74,6 +97,7 @@ AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const W
                             ? ProfilerTrial{.obstacle = "the job started despite a failed check"}
                             : node.profiler();
   if (!watching.scratch.empty()) plan.watch.directory = watching.scratch / "watch";
+  if (context.settings.serves_timers) plan.timer_file = timer_file_of(context, watching);
   for (int local_rank = 0; local_rank < context.workers; ++local_rank) {
     plan.names.push_back({node.info().host, context.settings.role, context.place.first_rank + local_rank,
                           context.first_local_rank + local_rank});

@@ -25,6 +25,8 @@ struct Watching {
 
 WorkerContext worker_context(const Node& node, const AttemptSetting& setting);
 std::vector<message::Surroundings> surroundings_of_workers(const Node& node, const Monitors& monitors, int first_rank);
+// For --exec. Writes a file in `scratch` where the entrypoint needs one.
+Command plan_hand_over(const WorkerContext& context, const fs::path& scratch);
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching);
 
 }  // namespace gpulaunch

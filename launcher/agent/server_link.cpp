@@ -26,15 +26,19 @@ std::string first_label(const std::string& name) { return lower(name.substr(0, n
 
 }  // namespace
 
-ServerLink::ServerLink(Loop& loop, const Placement& placement, const RendezvousSettings& settings, Fd listener,
-                       StartServer start_server)
+ServerLink::ServerLink(Loop& loop, Reaper& reaper, const Placement& placement, const RendezvousSettings& settings,
+                       const Environment& env, Fd listener, StartServer start_server)
     : loop_(loop),
       placement_(placement),
       settings_(settings),
+      host_(placement.host),
       port_(placement.port),
       listener_(std::move(listener)),
       start_server_(std::move(start_server)),
-      hosting_settled_(placement.one_machine || placement.hosting == Hosting::leave_to_others) {}
+      hosting_settled_(placement.one_machine || placement.hosting == Hosting::leave_to_others) {
+  if (settings.backend && placement.hosting == Hosting::if_first_in_backend)
+    listing_.emplace(loop, reaper, *settings.backend, placement.run_id, env, settings.local_addr);
+}
 
 void ServerLink::host(Fd listener) {
   start_server_(std::move(listener));
@@ -102,9 +106,45 @@ Async<ServerConnection> ServerLink::dial(Duration timeout) {
   co_return first;
 }
 
-Async<> ServerLink::host_if_ours() {
+void ServerLink::follow(Listing::Found found) {
+  host_ = std::move(found.host);
+  addresses_ = std::move(found.addresses);
+  port_ = found.port;
+  endpoint_is_ours_ = hosting_settled_ = static_cast<bool>(found.listener);
+  if (found.listener) host(std::move(found.listener));
+}
+
+Async<ServerConnection> ServerLink::dial_listed(Instant deadline) {
+  ServerConnection connection;
+  if (!is_host_) {
+    auto found = co_await listing_->find_or_host(deadline);
+    connection.problem = found.problem.empty() ? "it lists no server" : found.problem;
+    follow(std::move(found));
+    if (port_ == 0) co_return connection;
+  }
+  connection = co_await dial(greeting_time);
+  if (addresses_.empty()) connection.problem = "it lists no address that leads there. Give it --local-addr";
+  if (connection.channel && connection.welcome.run_id != placement_.run_id) {
+    connection.channel.reset();
+    connection.problem = "another job listens there";
+  }
+  if (connection.channel) addresses_.assign(1, connection.channel->peer_address());
+  if (!connection.channel && !connection.refused && !is_host_)
+    co_await listing_->doubt(connection.nobody_listens, deadline);
+  co_return connection;
+}
+
+Async<> ServerLink::withdraw() {
+  if (listing_) co_await listing_->withdraw();
+}
+
+Async<> ServerLink::host_if_ours(Instant deadline) {
   if (listener_) host(std::move(listener_));
   if (hosting_settled_) co_return;
+  if (listing_) {
+    auto found = co_await listing_->find_or_host(deadline);
+    co_return follow(std::move(found));
+  }
   co_await resolve();
   if (endpoint_is_ours_ || (placement_.hosting == Hosting::always && placement_.one_command)) {
     listen();
@@ -120,25 +160,38 @@ Async<> ServerLink::host_if_ours() {
 Async<ServerConnection> ServerLink::reconnect() {
   // A standalone server may come back at another address, and a name server's outage must not hide the old one.
   const auto known = addresses_;
-  if (!is_host_) co_await resolve();
+  if (!is_host_ && !listing_) co_await resolve();
   if (addresses_.empty()) addresses_ = known;
   const Credentials credentials{settings_.token, {placement_.run_id, id_, ++dials_}};
   const auto targets = listens_in_doubt() ? Strings(1, "127.0.0.1") : addresses_;
-  co_return co_await dial_server(loop_, targets, port_, credentials, regreeting_time);
+  const auto connection = co_await dial_server(loop_, targets, port_, credentials, regreeting_time);
+  if (listing_ && !is_host_ && !connection.channel) {
+    auto successor = co_await listing_->find_successor();
+    if (successor.port != 0) follow(std::move(successor));
+  }
+  co_return connection;
+}
+
+std::string ServerLink::describe_wait() const {
+  if (listing_)
+    return port_ == 0 ? listing_->name() : text("the server at {}, which {} lists", endpoint(), listing_->name());
+  const bool by_rank = placement_.hosting == Hosting::leave_to_others && placement_.node_rank;
+  return text("{} to listen at {}", by_rank ? "node rank 0" : "the node with that address", endpoint());
 }
 
 Async<ServerConnection> ServerLink::connect(Instant deadline) {
   auto next_notice = Clock::now() + first_notice;
   int collisions = 0;
   for (Duration pause = 5ms;; pause = std::min(2 * pause, longest_retry_pause)) {
-    if (!hosting_settled_) {
-      co_await host_if_ours();
-    } else if (!is_host_ || placement_.one_machine) {
+    if (!listing_ && !hosting_settled_) {
+      co_await host_if_ours(deadline);
+    } else if (!listing_ && (!is_host_ || placement_.one_machine)) {
       co_await resolve();
     }
     // A stranger that never answers must not hide the next port for long.
     const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && pause < longest_retry_pause);
-    const auto connection = co_await dial(is_brief ? local_greeting_time : greeting_time);
+    auto dialling = listing_ ? dial_listed(deadline) : dial(is_brief ? local_greeting_time : greeting_time);
+    const auto connection = co_await std::move(dialling);
     if (connection.channel) {
       if (connection.welcome.release != GPULAUNCH_VERSION)
         throw LaunchError(exit_status::job_broken, describe_releases(connection.welcome.release, GPULAUNCH_VERSION));
@@ -157,13 +210,12 @@ Async<ServerConnection> ServerLink::connect(Instant deadline) {
       continue;
     }
     if (Clock::now() >= deadline) {
-      throw LaunchError(exit_status::job_broken, text("the job did not form within {:g} s: cannot reach {} ({})",
-                                                      settings_.join_seconds, endpoint(), connection.problem));
+      throw LaunchError(exit_status::job_broken,
+                        text("the job did not form within {:g} s: cannot reach {} ({})", settings_.join_seconds,
+                             listing_ ? describe_wait() : endpoint(), connection.problem));
     }
     if (Clock::now() >= next_notice) {
-      const bool by_rank = placement_.hosting == Hosting::leave_to_others && placement_.node_rank;
-      log::info(text("waiting for {} to listen at {} ({})", by_rank ? "node rank 0" : "the node with that address",
-                     endpoint(), connection.problem));
+      log::info(text("waiting for {} ({})", describe_wait(), connection.problem));
       next_notice = Clock::now() + notice_interval;
     }
     co_await pause_for(loop_, pause);

@@ -97,6 +97,8 @@ bool is_loopback_address(std::string_view address) {
 
 bool is_loopback_host(std::string_view host) { return lower(host) == "localhost" || is_loopback_address(host); }
 
+std::string short_host_name(std::string_view host) { return lower(host.substr(0, host.find_first_of(".#"))); }
+
 std::string host_and_port(std::string_view host, int port) {
   return contains(host, ":") ? text("[{}]:{}", host, port) : text("{}:{}", host, port);
 }

@@ -48,6 +48,8 @@ struct Subnet {
 bool is_loopback_address(std::string_view address);
 // True for "localhost" too. Looks no name up.
 bool is_loopback_host(std::string_view host);
+// In lower case, without its domain or the number of a node that shares it.
+std::string short_host_name(std::string_view host);
 // host:port, with brackets around an IPv6 address.
 std::string host_and_port(std::string_view host, int port);
 

@@ -67,8 +67,7 @@ void replace_file(const fs::path& path, std::string_view content) {
   std::error_code ignored;
   // Renaming over /dev/stdout, a pipe or a link would replace it instead of writing to it.
   if (const auto status = fs::symlink_status(path, ignored); fs::exists(status) && !fs::is_regular_file(status)) {
-    const bool is_file = fs::is_regular_file(path, ignored) && !path.string().starts_with("/dev/");
-    write_content(open_to_write(path, is_file ? O_TRUNC : O_APPEND), content);
+    write_content(open_to_write(path, is_plain_file(path) ? O_TRUNC : O_APPEND), content);
     return;
   }
   try {
@@ -96,6 +95,11 @@ bool path_exists(const fs::path& path) { return ::access(path.c_str(), F_OK) == 
 fs::path real_path(const fs::path& path) {
   std::error_code ignored;
   return fs::canonical(path, ignored);
+}
+
+bool is_plain_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) && !path.string().starts_with("/dev/");
 }
 
 bool is_executable(const fs::path& path) {

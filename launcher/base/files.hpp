@@ -23,6 +23,8 @@ Strings list_directory(const fs::path& directory);
 bool path_exists(const fs::path& path);
 // With links resolved; empty when the path leads nowhere.
 fs::path real_path(const fs::path& path);
+// Not a pipe, a terminal or /dev/stdout, whatever that leads to.
+bool is_plain_file(const fs::path& path);
 bool is_executable(const fs::path& path);
 std::optional<fs::path> find_on_path(const std::string& name, const Environment& env);
 

@@ -156,6 +156,8 @@ Async<> Leader::check() {
     co_await collect_audits();
   if (needs_opinion()) co_await seek_opinion();
   close_suspicions();
+  // Last, since a launch prints only its first note.
+  add(describe_ring(members_, lead_.segment));
 }
 
 Async<> Leader::collect_audits() {

@@ -58,6 +58,29 @@ Findings compare_members(const std::vector<Member>& members) {
   return findings;
 }
 
+Findings describe_ring(const std::vector<Member>& members, int segment) {
+  std::set<std::string> domains;
+  Strings unknown;
+  int crossings = 0;
+  const auto* previous = &members.back().entry.domain;
+  for (const auto& [entry, report] : members) {
+    if (entry.domain.empty()) unknown.push_back(entry.host);
+    crossings += static_cast<int>(entry.domain != *std::exchange(previous, &entry.domain));
+    domains.insert(entry.domain);
+  }
+  if (segment > 1 && !unknown.empty()) {
+    return {{"launcher.topology_unknown", Severity::warning,
+             text("no NVLink domain or switch is known for {}, so a segment may span several", abbreviate(unknown)),
+             "give --topology or --topology-file"}};
+  }
+  if (domains.size() < 2 || !unknown.empty()) return {};
+  const bool is_least = crossings == std::ssize(domains);
+  return {{"launcher.ring_crossings", Severity::note,
+           text("the nodes are in {} NVLink domains or under as many switches, and the ring of ranks crosses between "
+                "them {} times, {}",
+                domains.size(), crossings, is_least ? "which is the least" : "as ranks were fixed or kept")}};
+}
+
 std::vector<NodeInfo> take_node_infos(std::vector<Member>& members) {
   const auto server = public_server_address(members);
   std::vector<NodeInfo> nodes;

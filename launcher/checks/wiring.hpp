@@ -16,6 +16,8 @@ struct Member {
 
 // Differences between nodes that are usually mistakes.
 Findings compare_members(const std::vector<Member>& members);
+// How the ring of ranks runs through the network, where that is known.
+Findings describe_ring(const std::vector<Member>& members, int segment);
 // The server's host reaches itself over loopback, so it is given the address that the others dialled.
 std::vector<NodeInfo> take_node_infos(std::vector<Member>& members);
 

@@ -46,6 +46,7 @@ class Parser {
         read_letters(word);
       }
     }
+    result_.own_words.assign(words_.begin(), words_.begin() + static_cast<std::ptrdiff_t>(taken_));
     // One "--" is dropped, before the script or straight after it.
     const bool separated = skip_separator();
     if (more()) result_.entrypoint.push_back(take());

@@ -12,6 +12,7 @@ inline constexpr std::array subcommands{"doctor", "env", "topo", "snapshot", "se
 struct Arguments {
   std::string subcommand;  // empty for a run
   GivenOptions options;
+  Strings own_words;   // the flags, as they were typed
   Strings entrypoint;  // the script and its arguments, untouched
 };
 

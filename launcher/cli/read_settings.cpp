@@ -1,36 +1,14 @@
 #include "launcher/cli/read_settings.hpp"
 
-#include <climits>
 #include <csignal>
 
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/signals.hpp"
 #include "launcher/base/status.hpp"
+#include "launcher/cli/readers.hpp"
 
 namespace gpulaunch {
 namespace {
-
-class Lookup {
- public:
-  explicit Lookup(const GivenOptions& options) : options_(options) {}
-
-  // Null when not given. Scripts pass `--flag=$UNSET` to torchrun, so an empty value is none.
-  const Given* operator()(std::string_view name) const {
-    const auto* given = even_if_empty(name);
-    return given != nullptr && !given->value.empty() ? given : nullptr;
-  }
-
-  [[nodiscard]] const Given* even_if_empty(std::string_view name) const {
-    if (find_option(name) == nullptr) throw std::logic_error(text("no option is named {}", name));
-    const auto found = options_.find(name);
-    return found == options_.end() ? nullptr : &found->second;
-  }
-
-  [[nodiscard]] bool on(std::string_view name) const { return (*this)(name) != nullptr && to_switch(*(*this)(name)); }
-
- private:
-  const GivenOptions& options_;
-};
 
 void refuse_python_plugins(const Lookup& given) {
   if (const auto* specs = given("logs-specs"); specs != nullptr && specs->value != "default") {
@@ -45,74 +23,12 @@ void refuse_python_plugins(const Lookup& given) {
                           "plugin",
                           handler->value));
   }
-  if (const auto* backend = given("rdzv-backend");
-      backend != nullptr && !has(Strings{"static", "c10d"}, lower(backend->value))) {
-    const auto suggestion = backend->value.starts_with("etcd") ? "" : did_you_mean(backend->value, {"static", "c10d"});
-    reject(*backend,
-           text("gpulaunch has its own rendezvous server, and no '{}' backend. Use --rdzv-backend c10d, with one "
-                "of the nodes as --rdzv-endpoint{}",
-                backend->value, suggestion));
-  }
 }
 
 void check_flags_without_effect(const Lookup& given) {
   if (const auto* interval = given("monitor-interval")) to_duration(*interval);
   if (const auto* timeout = given("exit-barrier-timeout")) to_duration(*timeout, true);
   if (const auto* method = given("start-method")) to_choice(*method, {"spawn", "fork", "forkserver"});
-}
-
-void read_node_count(const Lookup& given, RendezvousSettings& settings) {
-  const auto* nodes = given.even_if_empty("nodes");
-  const auto* nnodes = given.even_if_empty("nnodes");
-  if (nodes != nullptr && nnodes != nullptr && nodes->source == nnodes->source &&
-      to_node_count(*nodes) != to_node_count(*nnodes)) {
-    reject(*nodes, text("'{}' contradicts {} '{}'", nodes->value, nnodes->place, nnodes->value));
-  }
-  settings.get_nodes = nodes != nullptr && (nnodes == nullptr || nodes->source >= nnodes->source);
-  settings.has_count = nodes != nullptr || nnodes != nullptr;
-  if (const auto* count = settings.get_nodes ? nodes : nnodes) settings.nodes = to_node_count(*count);
-}
-
-// Quotes survive where no shell takes them off, and torchrun never reads the values that they spoil.
-std::string unquoted(std::string_view value) {
-  value = trim(value);
-  const bool is_quoted = value.size() > 1 && value.front() == value.back() && contains("'\"", value.substr(0, 1));
-  return std::string(is_quoted ? value.substr(1, value.size() - 2) : value);
-}
-
-void read_rdzv_conf(const Given& conf, RendezvousSettings& settings, Strings& warnings) {
-  // All that torchrun's static and c10d backends read.
-  const Strings known{"timeout",
-                      "join_timeout",
-                      "last_call_timeout",
-                      "is_host",
-                      "store_type",
-                      "close_timeout",
-                      "heartbeat_timeout",
-                      "read_timeout",
-                      "keep_alive_interval",
-                      "keep_alive_max_attempt",
-                      "use_libuv",
-                      "rank"};
-  std::map<std::string, Given> entries;
-  for (const auto& item : split_list(unquoted(conf.value), ',')) {
-    const auto equals = item.find('=');
-    const std::string key(trim(item.substr(0, equals)));
-    const auto value = equals == std::string::npos ? "" : unquoted(item.substr(equals + 1));
-    if (key.empty() || value.empty()) reject(conf, text("'{}' is not KEY=VALUE", item));
-    if (!has(known, key))
-      warnings.push_back(text("{}: the key '{}' has no effect{}", conf.place, key, did_you_mean(key, known)));
-    entries[key] = {value, text("{} {}", conf.place, key), conf.source};
-  }
-  for (const auto* key : {"timeout", "join_timeout"}) {
-    if (entries.contains(key)) settings.join_seconds = to_duration(entries[key]);
-  }
-  if (entries.contains("last_call_timeout"))
-    settings.last_call_seconds = to_duration(entries["last_call_timeout"], true);
-  if (entries.contains("is_host")) settings.is_host = to_switch(entries["is_host"]);
-  if (lower(entries["store_type"].value) == "file") {
-    reject(entries["store_type"], "nodes meet over TCP. Leave this out, and give --rdzv-endpoint HOST:PORT");
-  }
 }
 
 void read_host_sources(const Lookup& given, Settings& settings) {
@@ -127,64 +43,6 @@ void read_host_sources(const Lookup& given, Settings& settings) {
     return;
   }
   (strongest == list ? settings.hosts : settings.host_file) = *strongest;
-}
-
-// It travels as JSON, in a connection's small first frame.
-std::string to_run_id(const Given& id) {
-  constexpr std::size_t longest = 8000;
-  const auto sent = dump_json(id.value);
-  if (parse_json(sent) != id.value) reject(id, "this is not UTF-8 text");
-  if (sent.size() > longest) reject(id, text("this is longer than {} bytes", longest));
-  return id.value;
-}
-
-// Where the job would otherwise meet on loopback, without a word.
-void check_empty_addresses(const Lookup& given, const RendezvousSettings& settings, Strings& warnings) {
-  if (settings.nodes.max == 1 || settings.standalone || settings.local || settings.endpoint || settings.master_addr)
-    return;
-  constexpr const char* problem = "the value is empty, so a shell variable is probably unset";
-  const auto* master = given.even_if_empty("master-addr");
-  if (master != nullptr && !settings.get_nodes && !settings.c10d)
-    throw UsageError(text("{}: {}. Every node needs the address of node rank 0", master->place, problem));
-  if (const auto* empty = master != nullptr ? master : given.even_if_empty("rdzv-endpoint"))
-    warnings.push_back(
-        text("{}: {}. The job has no address to meet at but this machine's or a scheduler's", empty->place, problem));
-}
-
-RendezvousSettings read_rendezvous(const Lookup& given, Strings& warnings) {
-  RendezvousSettings settings{.local = given.on("local"), .standalone = given.on("standalone")};
-  read_node_count(given, settings);
-  if (const auto* conf = given("rdzv-conf")) read_rdzv_conf(*conf, settings, warnings);
-  if (const auto* backend = given("rdzv-backend")) settings.c10d = lower(backend->value) == "c10d";
-  if (const auto* endpoint = given("rdzv-endpoint"); endpoint != nullptr && !settings.standalone) {
-    settings.endpoint = to_host_port(*endpoint);
-  }
-  if (const auto* port = given.even_if_empty("master-port")) settings.master_port = to_integer(*port, 0, UINT16_MAX);
-  if (const auto* address = given("master-addr")) {
-    const auto master = to_host_port(*address);
-    if (master.port) reject(*address, text("'{}' holds a port. Give that as --master-port", address->value));
-    settings.master_addr = master.host;
-  }
-  if (const auto* rank = given.even_if_empty("node-rank")) settings.node_rank = to_integer(*rank, 0, INT_MAX);
-  if (const auto* id = given.even_if_empty("rdzv-id")) settings.run_id = to_run_id(*id);
-  if (const auto* address = given("local-addr")) settings.local_addr = to_host_port(*address).host;
-  if (const auto* timeout = given("join-timeout")) settings.join_seconds = to_duration(*timeout);
-  if (const auto* restarts = given("max-restarts")) settings.max_restarts = to_integer(*restarts, 0, INT_MAX);
-  if (const auto* spares = given("spares")) settings.spares = to_integer(*spares, 0, max_nodes_in_job);
-  if (const auto* timeout = given("node-timeout")) {
-    settings.node_timeout = to_duration(*timeout);
-    if (settings.node_timeout < 1) reject(*timeout, "this is at least 1 second");
-  }
-  if (const auto* timeout = given("hang-timeout")) settings.hang_seconds = to_duration(*timeout, true);
-  if (const auto* allowed = given.even_if_empty("store-allow")) {
-    for (const auto& item : split(allowed->value.empty() ? " " : allowed->value, ',')) {
-      const auto subnet = Subnet::parse(trim(item));
-      if (!subnet) reject(*allowed, text("'{}' is not a network such as 10.0.0.0/8 or fd00::/64", trim(item)));
-      settings.store_clients.push_back(*subnet);
-    }
-  }
-  check_empty_addresses(given, settings, warnings);
-  return settings;
 }
 
 void read_worker_count(const Given& count, WorkerSettings& settings) {
@@ -232,8 +90,6 @@ Launch read_launch(const Lookup& given, const WorkerSettings& settings) {
                                !settings.entrypoint.front().ends_with(".py");
   return given.on("no-python") || names_a_program ? Launch::program : Launch::script;
 }
-
-bool is_off(const Given& given) { return lower(trim(given.value)) == "off"; }
 
 std::optional<Strings> read_preload(const Given* modules, const WorkerSettings& settings, Strings& warnings) {
   if (modules != nullptr && is_off(*modules)) return std::nullopt;
@@ -283,10 +139,7 @@ WorkerSettings read_workers(const Lookup& given, const Environment& env, Strings
   const Given inherited{value_of(env, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"};
   const auto& grace = given("shutdown-timeout") != nullptr ? *given("shutdown-timeout") : inherited;
   if (!grace.value.empty()) settings.grace_seconds = to_duration(grace, true);
-  if (value_of(env, "TORCHELASTIC_ENABLE_FILE_TIMER") == "1") {
-    all.warnings.emplace_back(
-        "TORCHELASTIC_ENABLE_FILE_TIMER is set, but gpulaunch does not serve torchrun's file timers");
-  }
+  settings.serves_timers = value_of(env, "TORCHELASTIC_ENABLE_FILE_TIMER") == "1";
   return settings;
 }
 
@@ -322,37 +175,6 @@ CheckSettings read_checks(const Lookup& given, std::vector<PluginSpec> plugins) 
   settings.policy.checks_off = settings.level == CheckLevel::off;
   settings.policy.strict = given.on("strict") && !settings.policy.checks_off;
   return settings;
-}
-
-// A configuration file may also be used outside Slurm.
-void do_without_slurm(const Given& given, const std::string& problem, Strings& warnings) {
-  if (given.source == Source::flag) reject(given, problem);
-  warnings.push_back(text("{} has no effect: {}", given.place, problem));
-}
-
-void read_time_limit(const Lookup& given, const Environment& env, Settings& settings) {
-  // Slurm's variables do not travel over ssh.
-  const bool under_slurm = env.contains("SLURM_JOB_ID") && !settings.hosts && !settings.host_file;
-  const auto* limit = given("time-limit");
-  const auto* before = given("stop-before");
-  const auto* signal = given("stop-signal");
-  auto& plan = settings.stop;
-  if (limit != nullptr) plan.limit_seconds = to_duration(*limit);
-  if (before != nullptr) plan.before_seconds = to_duration(*before);
-  if (limit != nullptr && before != nullptr && plan.before_seconds >= plan.limit_seconds)
-    reject(*before, text("'{}' leaves no time to run within {} '{}'", before->value, limit->place, limit->value));
-  const int number = signal != nullptr ? to_catchable_signal(*signal) : SIGTERM;
-  if (const auto* requeues = given("requeue")) settings.most_requeues = to_integer(*requeues, 0, INT_MAX);
-  if (settings.most_requeues > 0 && !under_slurm) {
-    settings.most_requeues = 0;
-    settings.warnings.push_back(text("{} has no effect: this is no Slurm job", given("requeue")->place));
-  }
-  const auto* other = before != nullptr ? before : signal;
-  if (limit != nullptr || (other != nullptr && under_slurm)) {
-    plan.signal = number;
-  } else if (other != nullptr) {
-    do_without_slurm(*other, "outside Slurm, this needs --time-limit", settings.warnings);
-  }
 }
 
 std::string read_bad_hosts_file(const Given* file, const Environment& env) {
@@ -422,6 +244,8 @@ std::string to_directory(const Given& given) {
 void check_operands(const Lookup& given, const std::string& subcommand, Settings& settings) {
   auto& operands = settings.workers.entrypoint;
   const bool has_one = !operands.empty() && !operands.front().empty();
+  if (settings.rendezvous.backend && settings.tool == Tool::server)
+    throw UsageError("gpulaunch server listens at --rdzv-endpoint, and is listed in no etcd or file");
   if (settings.mode == Mode::run) {
     if (!has_one) throw UsageError("no script to run; see gpulaunch --help");
     if (settings.reports.json)
@@ -452,6 +276,8 @@ Settings make_settings(Arguments arguments, Configuration configuration, const E
   settings.mode = settings.tool != Tool::none ? Mode::env : enum_named<Mode>(arguments.subcommand).value_or(Mode::run);
   settings.rendezvous = read_rendezvous(given, settings.warnings);
   read_host_sources(given, settings);
+  read_topology(given, settings);
+  settings.own_words = std::move(arguments.own_words);
   if (const auto* file = given("token-file")) settings.token_file = *file;
   settings.rendezvous.reachable =
       given("reachable") != nullptr ? given.on("reachable") : !value_of(env, "TORCHFT_LIGHTHOUSE").empty();

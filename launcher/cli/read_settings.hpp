@@ -39,11 +39,14 @@ struct Settings {
   std::optional<Given> hosts;
   std::optional<Given> host_file;
   std::optional<Given> token_file;
+  std::optional<Given> topology;
+  std::optional<Given> topology_file;
   std::optional<HostPort> metrics;
   std::string site_dir = "/etc/gpulaunch";
   std::string sysroot;
   std::string snapshot_dir;
-  Strings warnings;  // about settings that were understood, and cannot be honoured
+  Strings own_words;  // those before the entrypoint
+  Strings warnings;   // about settings that were understood, and cannot be honoured
 };
 
 // `arguments` already holds the variables. Throws UsageError.

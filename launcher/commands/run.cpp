@@ -6,11 +6,14 @@
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/devices.hpp"
+#include "launcher/model/function_call.hpp"
 #include "launcher/net/connect.hpp"
 #include "launcher/net/socket.hpp"
+#include "launcher/other_launchers/hand_over.hpp"
 #include "launcher/placement/mistakes.hpp"
 #include "launcher/placement/slurm.hpp"
 #include "launcher/placement/starters.hpp"
+#include "launcher/placement/switches.hpp"
 #include "launcher/process/keeper.hpp"
 #include "launcher/server/server_process.hpp"
 
@@ -79,9 +82,25 @@ void settle_address(Placement& placement, const RendezvousSettings& settings, co
     const auto address = settings.reachable ? outward_address(settings) : std::nullopt;
     placement.host = address.value_or(placement.host);
     placement.loopback_only = !address;
-  } else if (placement.answers_for_slurm && !settings.endpoint && !settings.master_addr) {
+  } else if (placement.answers_for_slurm && !settings.has_address()) {
     placement.host = locate_slurm_node(placement.host, env);
   }
+}
+
+Strings read_switches(Settings& settings, const Environment& env) {
+  if (const auto& path = settings.topology) return parse_switches(path->value, path->place);
+  const auto& file = settings.topology_file;
+  if (!file) return slurm_switches(env);
+  const Strings own_names{host_name(), value_of(env, "SLURMD_NODENAME")};
+  const auto switches = find_switches(read_named_file(*file, 16U << 20U), file->value, own_names);
+  if (!switches) settings.warnings.push_back(text("{}: {} has no line for {}", file->place, file->value, host_name()));
+  return switches.value_or(slurm_switches(env));
+}
+
+// Of the Python package, whose job must not outlive it.
+void die_with_caller(Environment& env) {
+  if (const auto caller = env.extract(function_call::caller_variable))
+    die_with(static_cast<pid_t>(parse_integer(caller.mapped()).value_or(0)));
 }
 
 // Better now than after the checks, or after a night's training.
@@ -134,7 +153,7 @@ Fd listen_for_metrics(const Settings& settings, const Placement& placement, cons
 }
 
 int keep_nodes(const Settings& settings, Placement placement, const std::vector<BuiltinPlugin>& builtins,
-               const Environment& env, Fd control, Instant launched) {
+               const Environment& env, Fd control, Instant launched, const CallerSetup& caller) {
   check_destinations(settings);
   const auto site_errors = read_site_errors(settings.site_dir);
   Fd listener =
@@ -171,7 +190,8 @@ int keep_nodes(const Settings& settings, Placement placement, const std::vector<
                  settings.stop,
                  launched,
                  settings.most_requeues,
-                 settings.bad_hosts_file});
+                 settings.bad_hosts_file,
+                 caller});
     listener.reset();
     metrics.reset();
   }
@@ -193,6 +213,7 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   auto& rendezvous = settings.rendezvous;
 
   const auto began = Clock::now();
+  die_with_caller(env);
   const auto step = take_over_from_srun(env);
   auto here = read_context(settings, env, invocation.over_ssh);
   if (step) here.gpus_owed = step->gpus;
@@ -202,7 +223,13 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
   if (settings.workers.exec && placement.local_nodes > 1)
     throw UsageError("--exec makes this process one node's entrypoint, so it cannot start several nodes");
   look_for_mistakes(rendezvous, env, settings.checks.policy.ignored, placement);
-  if (placement.waiting_hint.empty() && !placement.one_command && settings.workers.launch != Launch::program)
+  if (settings.mode == Mode::run) check_segments(rendezvous.segment, placement.nodes);
+  const OuterJob job{settings.own_words, placement.nodes.max, rendezvous.has_count || !placement.one_machine,
+                     rendezvous.get_nodes};
+  const auto other_launcher = settings.mode == Mode::run ? recognise_launcher(settings.workers) : std::nullopt;
+  if (other_launcher) refuse_misuse(*other_launcher, settings.workers, job);
+  if (placement.waiting_hint.empty() && !other_launcher && !placement.one_command &&
+      settings.workers.launch != Launch::program)
     placement.waiting_hint = look_for_a_stray_flag(settings.workers.entrypoint);
   respect_nohup(settings.workers.stop_signals);
   // Without a supervised run, there is nothing to outlive a node.
@@ -228,7 +255,15 @@ int launch(Settings settings, const std::vector<BuiltinPlugin>& builtins, Enviro
     settings.output.prefix_template = "[${role_name}${rank}]:";
   settle_address(placement, rendezvous, env);
   default_worker_count(settings.workers, placement, invocation.over_ssh);
-  return keep_nodes(settings, placement, builtins, env, std::move(invocation.control), launched);
+  placement.switches = read_switches(settings, env);
+  if (other_launcher) {
+    append(settings.warnings, adapt_to_launcher(*other_launcher, job, settings.workers, env));
+  } else if (const auto doubt = doubt_shell_command(settings.workers, job); !doubt.empty()) {
+    settings.warnings.push_back(doubt);
+  }
+  const CallerSetup caller{placement.one_machine || step || here.over_ssh, std::move(invocation.callers_files),
+                           here.over_ssh.value_or(SshNode()).results_mark};
+  return keep_nodes(settings, placement, builtins, env, std::move(invocation.control), launched, caller);
 }
 
 }  // namespace gpulaunch

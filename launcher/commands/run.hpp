@@ -12,6 +12,7 @@ struct Invocation {
   // For a node that was started over ssh
   std::optional<SshNode> over_ssh;
   Fd control;
+  std::string callers_files;
 };
 
 // Places the job, and then starts its nodes or becomes one. Returns the exit status, or throws LaunchError.

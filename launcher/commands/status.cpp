@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "launcher/backends/listing.hpp"
 #include "launcher/base/address.hpp"
 #include "launcher/base/ranges.hpp"
 #include "launcher/base/status.hpp"
@@ -76,6 +77,29 @@ Environment with_jobs_tmpdir(const std::string& job, Environment env) {
   return env;
 }
 
+Async<> look_up_server(Loop& loop, Listing& listing, Listing::Found& found) {
+  found = co_await listing.find();
+  const auto connection = co_await connect_to(loop, found.addresses, found.port);
+  if (connection.channel) found.host = connection.channel->peer_address();
+  loop.stop();
+}
+
+std::vector<JobAddress> find_listed_server(const BackendSettings& backend, JobAddress job, const Environment& env) {
+  // A look-up that we give up on may still post to it.
+  static Loop loop(1);
+  Reaper reaper(loop);
+  Listing listing(loop, reaper, backend, job.run_id, env);
+  Listing::Found found;
+  start(loop, look_up_server(loop, listing, found));
+  loop.run();
+  if (!found.problem.empty())
+    throw LaunchError(exit_status::job_broken, text("cannot ask {}: {}", listing.name(), found.problem));
+  if (found.port == 0) return {};
+  job.host = found.host;
+  job.port = found.port;
+  return {job};
+}
+
 std::vector<JobAddress> find_servers(const Settings& settings, const Environment& env) {
   const auto& rendezvous = settings.rendezvous;
   const auto& slurm_job = settings.status.slurm_job;
@@ -83,6 +107,9 @@ std::vector<JobAddress> find_servers(const Settings& settings, const Environment
     return {{endpoint->host, endpoint->port.value_or(default_rendezvous_port), rendezvous.token,
              rendezvous.run_id.value_or("")}};
   }
+  if (rendezvous.backend && slurm_job.empty())
+    return find_listed_server(*rendezvous.backend,
+                              {.token = rendezvous.token, .run_id = rendezvous.run_id.value_or(unnamed_job)}, env);
   auto servers = own_job_addresses(is_in_slurm_job(slurm_job, env) ? with_jobs_tmpdir(slurm_job, env) : env);
   std::erase_if(servers, [&](const JobAddress& server) {
     return rendezvous.run_id.value_or(server.run_id) != server.run_id ||
@@ -184,7 +211,7 @@ void show_live(const Settings& settings, const std::vector<JobAddress>& servers,
 
 std::string show_status(const Settings& settings, const Environment& env) {
   const auto& slurm_job = settings.status.slurm_job;
-  const bool has_endpoint = endpoint_of(settings.rendezvous) && slurm_job.empty();
+  const bool has_endpoint = (endpoint_of(settings.rendezvous) || settings.rendezvous.backend) && slurm_job.empty();
   const auto servers = find_servers(settings, env);
   if (servers.empty() && !slurm_job.empty() && !is_in_slurm_job(slurm_job, env)) ask_in_slurm_job(settings, env);
   std::string problem;

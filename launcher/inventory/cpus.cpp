@@ -80,7 +80,20 @@ CpuTopology read_cpu_topology(const fs::path& root) {
 }
 
 int read_numa_node(const fs::path& root, const std::string& pci_address) {
-  return first_number(root / "sys/bus/pci/devices" / pci_address / "numa_node", 0);
+  const int own = first_number(root / "sys/bus/pci/devices" / pci_address / "numa_node", 0);
+  const auto nodes = root / "sys/devices/system/node";
+  const auto distances = split_list(read_attribute(nodes / text("node{}", own) / "distance"), ' ');
+  std::optional<std::pair<std::int64_t, int>> nearest;
+  // They are listed in the order of the nodes that are online. A node's own is the least.
+  auto distance = distances.begin();
+  for (const int node : parse_cpu_list(read_attribute(nodes / "online"))) {
+    if (distance == distances.end()) break;
+    const std::pair candidate(node == own ? 0 : parse_integer(*distance).value_or(INT32_MAX), node);
+    ++distance;
+    const bool has_cpus = !read_attribute(nodes / text("node{}", node) / "cpulist").empty();
+    if (has_cpus && (!nearest || candidate < *nearest)) nearest = candidate;
+  }
+  return nearest ? nearest->second : own;
 }
 
 }  // namespace gpulaunch

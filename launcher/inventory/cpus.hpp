@@ -27,7 +27,7 @@ CpuSet allowed_cpus();
 // How many of them it may keep busy, under its container's quota.
 double usable_cpus();
 CpuTopology read_cpu_topology(const fs::path& root);
-// 0 where the kernel does not know.
+// The nearest that has CPUs: on Grace, a GPU's memory is a node of its own. 0 where the kernel does not know.
 int read_numa_node(const fs::path& root, const std::string& pci_address);
 
 }  // namespace gpulaunch

@@ -94,6 +94,25 @@ void ask_nvml(GpuDiscovery& found) {
   }
 }
 
+void ask_nvlink_domains(std::vector<Gpu>& gpus) {
+  const SharedLibrary nvml("libnvidia-ml.so.1");
+  for (auto& gpu : gpus) {
+    nvmlDevice_t device = nullptr;
+    nvmlGpuFabricInfo_v2_t fabric{.version = nvmlGpuFabricInfo_v2};
+    auto* const answer = reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric);
+    if (GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetHandleByUUID)(gpu.uuid.c_str(), &device) != NVML_SUCCESS ||
+        GPULAUNCH_SYMBOL(nvml, nvmlDeviceGetGpuFabricInfoV)(device, answer) != NVML_SUCCESS ||
+        fabric.state != NVML_GPU_FABRIC_STATE_COMPLETED || fabric.status != NVML_SUCCESS) {
+      continue;
+    }
+    // As NCCL has it: a UUID of zeros says that NVLink ends at this host.
+    std::string cluster;
+    for (const unsigned byte : fabric.clusterUuid) cluster += text("{:02x}", byte);
+    if (cluster.find_first_not_of('0') != std::string::npos)
+      gpu.nvlink_domain = text("{}.{}", cluster, fabric.cliqueId);
+  }
+}
+
 // True only when it is on for all of them.
 std::optional<bool> ask_persistence_mode(const std::vector<Gpu>& gpus) {
   const SharedLibrary nvml("libnvidia-ml.so.1");
@@ -160,6 +179,8 @@ GpuDiscovery discover_gpus(const Environment& env, Duration fabric_timeout) {
     ask_nvml(found);
     if (found.driver.error == CUDA_ERROR_SYSTEM_NOT_READY) wait_for_fabric(found, env, fabric_timeout);
     if (!found.gpus.empty()) found.driver.persistence_mode = ask_persistence_mode(found.gpus);
+    // Last, since drivers before R550 lack the call.
+    ask_nvlink_domains(found.gpus);
   } catch (const LibraryError&) {
     // CUDA works without NVML, as in a container that lacks the "utility" capability.
     return found;

@@ -8,6 +8,8 @@
 
 #include <array>
 
+#include "launcher/base/environment.hpp"
+
 namespace gpulaunch {
 namespace {
 
@@ -20,6 +22,17 @@ bool may_lock_any_amount() {
          read_file("/proc/self/uid_map").value_or("4294967295").find("4294967295") != std::string::npos;
 }
 
+// Only x86 has a flag for it. Elsewhere the firmware's names must do.
+bool is_virtual(const Tree& tree, const std::map<std::string, std::string>& dmi) {
+  // The first processor's flags are enough, and the kernel is slow to describe them all.
+  const auto processor = tree.read("/proc/cpuinfo", 4096).value_or("");
+  if (!contains(processor, "CPU implementer")) return contains(processor, " hypervisor");
+  const auto model = text("{} {}", value_of(dmi, "sys_vendor"), value_of(dmi, "product_name"));
+  return !contains(model, "metal") && matches_any({"QEMU *", "*KVM*", "*Virtual*", "VMware*", "*OpenStack*",
+                                                   "Amazon EC2 *", "*Google Compute Engine", "Cloud Hypervisor *"},
+                                                  model);
+}
+
 }  // namespace
 
 Machine read_machine(const Tree& tree) {
@@ -28,8 +41,7 @@ Machine read_machine(const Tree& tree) {
     if (auto value = tree.attribute(fs::path("/sys/class/dmi/id") / field); !value.empty())
       machine.dmi[field] = std::move(value);
   }
-  // The first processor's flags are enough, and the kernel is slow to describe them all.
-  machine.is_virtual = contains(tree.read("/proc/cpuinfo", 4096).value_or(""), " hypervisor");
+  machine.is_virtual = is_virtual(tree, machine.dmi);
   return machine;
 }
 

@@ -11,6 +11,7 @@
 #include "launcher/inventory/rdma_ports.hpp"
 #include "launcher/inventory/script.hpp"
 #include "launcher/inventory/snapshot.hpp"
+#include "launcher/model/function_call.hpp"
 #include "launcher/model/settings.hpp"
 
 namespace gpulaunch {
@@ -104,7 +105,10 @@ SystemDiscovery discover_system(const SystemQuery& query, const Environment& env
   if (!problem && !inventory.python.executable.empty() && (query.wants_packages || inventory.nvidia.device_nodes > 0)) {
     find_packages(inventory.python, env, query.script.empty() ? real_path(".") : real_path(query.script).parent_path());
   }
-  inventory.script = read_script(query.entrypoint, inventory.python.search_path);
+  const auto function = fs::path(value_of(env, function_call::directory_variable)) / function_call::source_file;
+  inventory.script =
+      read_script(function.has_parent_path() && path_exists(function) ? Strings{function} : query.entrypoint,
+                  inventory.python.search_path);
   inventory.python.prefers_jax = inventory.python.jax && inventory.script.imports_jax;
   return {std::move(inventory), std::move(problem)};
 }

@@ -100,12 +100,13 @@ struct Gpu {
   std::uint64_t memory_bytes = 0;
   std::optional<int> nvml_index;  // the number that nvidia-smi shows
   bool mig = false;
-  int ordinal = 0;  // CUDA's number for it, in the workers
+  int ordinal = 0;            // CUDA's number for it, in the workers
+  std::string nvlink_domain;  // empty where NVLink ends at this host
 
   [[nodiscard]] std::string label() const { return "GPU " + (nvml_index ? std::to_string(*nvml_index) : selector); }
 };
 GPULAUNCH_JSON(Gpu, uuid, name, pci_address, selector, compute_major, compute_minor, memory_bytes, nvml_index, mig,
-               ordinal)
+               ordinal, nvlink_domain)
 
 enum class DriverState {
   absent,   // libcuda does not load

@@ -29,6 +29,7 @@ enum class Hosting {
   always,
   if_address_is_ours,
   leave_to_others,
+  if_first_in_backend,
 };
 
 enum class Starter { none, srun, ssh };
@@ -60,9 +61,11 @@ struct Placement {
   std::optional<int> node_rank;
   bool rank_may_repeat = false;
   std::optional<int> scheduler_index;
-  std::string console;     // equal for nodes whose stderr ends up in one place
-  LocalNode task;          // among the scheduler's tasks on this host
-  std::string task_group;  // equal for those tasks, and for no others
+  bool index_is_rank = false;  // the scheduler has told the job so, and the topology must not change it
+  Strings switches;            // above this machine, from the top down
+  std::string console;         // equal for nodes whose stderr ends up in one place
+  LocalNode task;              // among the scheduler's tasks on this host
+  std::string task_group;      // equal for those tasks, and for no others
   std::optional<Allocation> allocation;
   Findings findings;         // about machines that the job leaves out
   std::string waiting_hint;  // why the others may never come

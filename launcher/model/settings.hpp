@@ -30,6 +30,18 @@ struct HostPort {
   std::optional<int> port;
 };
 
+// The user's etcd or file, in which the nodes look up the server.
+struct BackendSettings {
+  std::string file;  // empty for etcd
+  HostPort etcd;
+  std::string key_prefix;
+  bool uses_tls = false;
+  std::string ca_file;
+  std::string certificate_file;
+  std::string key_file;
+  std::string python;  // which speaks TLS for us; filled in on the node
+};
+
 struct RendezvousSettings {
   NodeCount nodes;
   bool has_count = false;
@@ -39,6 +51,7 @@ struct RendezvousSettings {
   bool c10d = false;
   bool reachable = false;
   std::optional<HostPort> endpoint;
+  std::optional<BackendSettings> backend;
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
   std::optional<int> node_rank;
@@ -53,6 +66,10 @@ struct RendezvousSettings {
   double hang_seconds = 0;
   std::vector<Subnet> store_clients;
   std::string token;  // filled in by whoever may read that file
+  bool follows_topology = true;
+  int segment = 1;
+
+  [[nodiscard]] bool has_address() const { return endpoint || master_addr || backend; }
 };
 
 enum class Launch { script, module, run_path, program };
@@ -70,6 +87,7 @@ struct WorkerSettings {
   // The modules that --preload lists. Empty for those that the script's text allows; nothing for no preloading.
   std::optional<Strings> preload;
   bool exec = false;
+  bool tells_launcher_its_place = false;  // the entrypoint is another launcher, whose flags we complete
   WorkersPer per = WorkersPer::number;
   int count = 1;
   bool count_is_given = false;
@@ -80,6 +98,7 @@ struct WorkerSettings {
   std::vector<int> stop_signals;
   double grace_seconds = 30;
   WatchLevel watch = WatchLevel::on;
+  bool serves_timers = false;
 };
 
 // Which of a worker's streams a flag selects: 1 is stdout, 2 is stderr.

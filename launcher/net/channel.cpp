@@ -104,6 +104,11 @@ Async<std::optional<std::string>> Channel::read_frame() {
   co_return std::nullopt;
 }
 
+Async<std::string> Channel::read_to_end(std::size_t limit) {
+  for (bool is_open = true; is_open && unread_.size() <= limit;) is_open = co_await read_more(unread_.size() + 1);
+  co_return std::exchange(unread_, {});
+}
+
 Async<> Channel::flush(Instant deadline) { co_await changed_.wait_for(idle_, deadline); }
 
 void Channel::close() {

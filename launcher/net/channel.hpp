@@ -25,6 +25,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Async<std::optional<std::string>> read_exactly(std::size_t size);
   // Also gives nothing for a frame that is forged, or over the limit in force when its length arrives.
   Async<std::optional<std::string>> read_frame();
+  // What has come by the time that the connection closes, or that it is over the limit.
+  Async<std::string> read_to_end(std::size_t limit);
   void limit_frames(std::size_t bytes) { frame_limit_ = bytes; }
   // Every frame from now on.
   void seal(const Seal& seal) { seal_ = seal; }

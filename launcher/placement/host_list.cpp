@@ -135,14 +135,23 @@ std::vector<ListedHost> parse_hosts(std::string_view list, const std::string& pl
   return hosts.take(place);
 }
 
-std::vector<ListedHost> parse_host_file(std::string_view content, const std::string& path) {
+std::vector<FileLine> lines_of_list(std::string_view content, const std::string& path) {
   if (contains(content, std::string(1, '\0'))) refuse_hosts(path, "this is not plain text. Save it as UTF-8");
   if (content.starts_with("\xEF\xBB\xBF")) content.remove_prefix(3);
-  HostCollector hosts;
+  std::vector<FileLine> lines;
   int number = 0;
   for (const auto& line : split(replace_all(replace_all(content, "\r\n", "\n"), "\r", "\n"), '\n')) {
-    const auto place = text("{}:{}", path, ++number);
-    const auto words = split_list(replace_all(replace_all(line.substr(0, line.find('#')), "\t", " "), "=", " = "), ' ');
+    auto words = replace_all(trim(line.substr(0, line.find('#'))), "\t", " ");
+    ++number;
+    if (!words.empty()) lines.push_back({text("{}:{}", path, number), std::move(words)});
+  }
+  return lines;
+}
+
+std::vector<ListedHost> parse_host_file(std::string_view content, const std::string& path) {
+  HostCollector hosts;
+  for (const auto& [place, line] : lines_of_list(content, path)) {
+    const auto words = split_list(replace_all(line, "=", " = "), ' ');
     std::optional<int> slots;
     for (std::size_t at = 1; at < words.size(); at += 3) {
       const auto key = lower(words[at]);
@@ -150,7 +159,7 @@ std::vector<ListedHost> parse_host_file(std::string_view content, const std::str
         refuse_hosts(place, text("after the host comes slots=N, and not '{}'", words[at]));
       if (key == "slots") slots = to_slots(words[at + 2], place);
     }
-    if (!words.empty()) hosts.add(words.front(), slots, place);
+    hosts.add(words.front(), slots, place);
   }
   return hosts.take(path);
 }

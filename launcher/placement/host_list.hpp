@@ -14,6 +14,13 @@ inline constexpr std::size_t max_listed_hosts = 65536;
 Strings expand_host_list(std::string_view list, const std::string& place);
 // A list whose items may end in ":SLOTS". A repeated host counts once, with the sum of its slots.
 std::vector<ListedHost> parse_hosts(std::string_view list, const std::string& place);
+struct FileLine {
+  std::string place;  // PATH:NUMBER
+  std::string content;
+};
+// Without comments, tabs and blank lines, however the file was saved.
+std::vector<FileLine> lines_of_list(std::string_view content, const std::string& path);
+
 // Such a list on each line, which may go on with slots=N.
 std::vector<ListedHost> parse_host_file(std::string_view content, const std::string& path);
 

@@ -42,6 +42,13 @@ void look_for_mistakes(const RendezvousSettings& settings, const Environment& en
   }
 }
 
+void check_segments(int segment, NodeCount nodes) {
+  for (const int count : {nodes.min, nodes.max}) {
+    if (count % segment != 0)
+      throw UsageError(text("--segment {} does not divide the job's {}", segment, counted(count, "node")));
+  }
+}
+
 std::string look_for_a_stray_flag(const Strings& entrypoint) {
   for (const auto& word : entrypoint) {
     const auto name = replace_all(word.substr(0, word.find('=')), "_", "-");

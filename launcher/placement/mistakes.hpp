@@ -13,6 +13,9 @@ inline constexpr const char* extra_tasks_id = "launcher.extra_tasks";
 void look_for_mistakes(const RendezvousSettings& settings, const Environment& env, const Strings& ignored,
                        Placement& placement);
 
+// Throws UsageError.
+void check_segments(int segment, NodeCount nodes);
+
 // A hint, when the script is given a flag that places the node. It may have one of that name itself.
 std::string look_for_a_stray_flag(const Strings& entrypoint);
 

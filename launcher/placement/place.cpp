@@ -114,6 +114,10 @@ Placement join_others(const RendezvousSettings& settings, const LaunchContext& h
     if (!settings.get_nodes) placement.nodes.min = settings.nodes.max;
   }
   placement.port_is_promised = !settings.c10d;
+  if (settings.backend) {
+    placement.hosting = Hosting::if_first_in_backend;
+    placement.host.clear();
+  }
   return placement;
 }
 
@@ -133,7 +137,7 @@ NodeCount count_gang(const RendezvousSettings& settings, const Gang& gang) {
 }
 
 Placement join_gang(RendezvousSettings settings, const Gang& gang, const LaunchContext& here) {
-  const bool has_address = settings.endpoint || settings.master_addr;
+  const bool has_address = settings.has_address();
   const bool is_whole_job = !has_address || !settings.has_count || here.over_ssh;
   if (is_whole_job) settings.nodes = count_gang(settings, gang);
   // The ranks then come from the scheduler too.
@@ -163,6 +167,7 @@ Placement join_gang(RendezvousSettings settings, const Gang& gang, const LaunchC
   }
   placement.spares = is_whole_job && gang.tasks ? *gang.tasks - placement.nodes.max : settings.spares;
   placement.scheduler_index = gang.index;
+  placement.index_is_rank = gang.index_is_rank;
   placement.console = gang.console.empty() ? console_of(here) : gang.console;
   placement.one_command = is_whole_job && !gang.console.empty();
   placement.task = gang.on_host;
@@ -175,7 +180,7 @@ Placement join_gang(RendezvousSettings settings, const Gang& gang, const LaunchC
 std::optional<Gang> find_gang(const RendezvousSettings& settings, const LaunchContext& here) {
   if (const auto& node = here.over_ssh)
     return Gang{node->count, node->count, node->index, node->first_host, node->index == 0, {}, node->run_id, {}, "ssh"};
-  const bool is_torchruns = (settings.endpoint || settings.master_addr) && settings.has_count && !settings.get_nodes;
+  const bool is_torchruns = settings.has_address() && settings.has_count && !settings.get_nodes;
   if (is_torchruns || settings.local) return std::nullopt;
   auto gang = slurm_gang(here.env);
   if (!gang) gang = scheduled_gang(settings, here);
@@ -197,8 +202,8 @@ Placement start_elsewhere(Starter starter, const RendezvousSettings& settings, i
   placement.run_id = here.fresh_id;
   // A login node's firewall may admit only Slurm's own ports.
   const bool is_in_reach = starter == Starter::ssh || here.env.contains("SLURMD_NODENAME");
-  placement.starter_hosts_server = placement.can_lose_a_node() && is_in_reach && !settings.endpoint &&
-                                   !settings.master_addr && !settings.master_port;
+  placement.starter_hosts_server =
+      placement.can_lose_a_node() && is_in_reach && !settings.has_address() && !settings.master_port;
   if (available < placement.nodes.min) {
     throw UsageError(text("the job needs {}, and {} {}. To run them all on this machine, use --local",
                           counted(placement.nodes.min, "node"),
@@ -217,7 +222,7 @@ Placement run_alone(const RendezvousSettings& settings, const LaunchContext& her
   placement.counted_by_scheduler = here.over_ssh && !settings.has_count;
   placement.answers_for_slurm = settings.get_nodes;
   const bool was_meant = settings.has_count || settings.standalone || settings.local || settings.endpoint ||
-                         here.over_ssh || here.env.contains("TORCHELASTIC_RUN_ID");
+                         settings.backend || here.over_ssh || here.env.contains("TORCHELASTIC_RUN_ID");
   if (const auto sign = was_meant ? std::nullopt : sign_of_other_processes(here)) {
     placement.findings.push_back(
         {"launcher.runs_alone", sign->may_be_a_sweep ? Severity::note : Severity::warning,
@@ -260,7 +265,7 @@ bool is_one_node(const RendezvousSettings& settings, const LaunchContext& here) 
 }
 
 Placement place_without_gang(const RendezvousSettings& settings, const LaunchContext& here) {
-  const bool has_endpoint = settings.endpoint || settings.master_addr || settings.node_rank;
+  const bool has_endpoint = settings.has_address() || settings.node_rank;
   const int allocated = allocated_nodes(here.env);
   // Of a step that we started: it has no gang, and must start no other.
   const bool is_only_task = here.gpus_owed.has_value();

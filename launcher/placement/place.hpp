@@ -18,8 +18,9 @@ struct SshNode {
   std::string run_id;
   std::optional<int> slots;
   StarterNote starter;
+  std::string results_mark;  // where a Python program waits for them
 };
-GPULAUNCH_JSON(SshNode, index, count, first_host, run_id, slots, starter)
+GPULAUNCH_JSON(SshNode, index, count, first_host, run_id, slots, starter, results_mark)
 
 struct LaunchContext {
   Environment env;

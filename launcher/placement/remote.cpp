@@ -29,12 +29,9 @@ std::string read_input(std::size_t size) {
   return bytes;
 }
 
-std::string encode_block(const Command& content) {
-  const auto bytes = encode_command(content);
-  return text("{:0{}}", bytes.size(), length_digits) + bytes;
-}
+std::string encode_block(const std::string& bytes) { return text("{:0{}}", bytes.size(), length_digits) + bytes; }
 
-Command read_block() { return decode_command(read_input(parse_integer(read_input(length_digits)).value_or(0))); }
+std::string read_block() { return read_input(parse_integer(read_input(length_digits)).value_or(0)); }
 
 Async<> answer(Loop& loop, Invitation invitation) {
   const Strings addresses(1, invitation.host);
@@ -44,7 +41,7 @@ Async<> answer(Loop& loop, Invitation invitation) {
 }
 
 void answer_invitation() {
-  const auto fields = read_block().argv;
+  const auto fields = decode_command(read_block()).argv;
   const Invitation invitation{fields.at(0), static_cast<int>(parse_integer(fields.at(1)).value_or(0)), fields.at(2)};
   if (invitation.port == 0) return;
   Loop loop(1);
@@ -74,20 +71,22 @@ std::string identity_of(std::string_view program) { return hexadecimal(digest_of
 std::string encode(const Order& order) {
   Command all{{order.directory, dump_json(order.node)}, order.env};
   append(all.argv, order.words);
-  return encode_block(all);
+  return encode_block(encode_command(all)) + encode_block(order.callers_files);
 }
 
 std::string encode(const Invitation& invitation) {
-  return encode_block({{invitation.host, std::to_string(invitation.port), invitation.token}});
+  return encode_block(encode_command({{invitation.host, std::to_string(invitation.port), invitation.token}}));
 }
 
 Order accept_order(Fd& control) {
   write_all(STDOUT_FILENO, text("\n{}{}\n", ready, value_of(current_environment(), "SSH_CONNECTION")));
   answer_invitation();
-  const auto all = read_block();
+  const auto all = decode_command(read_block());
+  auto callers_files = read_block();
   control = Fd(checked(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3), "dup"));
   ::dup2(Fd(::open("/dev/null", O_RDONLY | O_CLOEXEC)).get(), STDIN_FILENO);
   Order order{all.argv.at(0), parse_json(all.argv.at(1)).get<SshNode>(), {all.argv.begin() + 2, all.argv.end()}};
+  order.callers_files = std::move(callers_files);
   for (const auto& [name, value] : all.env) ::setenv(name.c_str(), value.c_str(), 1);
   if (::chdir(order.directory.c_str()) != 0)
     throw LaunchError(exit_status::not_found, text("on {}, cannot enter the working directory {}: {}", host_name(),

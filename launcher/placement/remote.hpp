@@ -35,6 +35,7 @@ struct Order {
   SshNode node;
   Strings words;
   Environment env;
+  std::string callers_files;
 };
 std::string encode(const Order& order);
 

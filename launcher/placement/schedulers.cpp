@@ -154,8 +154,8 @@ std::optional<Gang> open_mpi_gang(const RendezvousSettings& settings, const Envi
   const auto master = value_of(env, "MASTER_ADDR");
   const LocalNode on_host{number_in(env, "OMPI_COMM_WORLD_LOCAL_RANK").value_or(0),
                           number_in(env, "OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1)};
-  const bool has_address = settings.endpoint || settings.master_addr ||
-                           (!master.empty() && (!is_loopback_host(master) || on_host.count == size));
+  const bool has_address =
+      settings.has_address() || (!master.empty() && (!is_loopback_host(master) || on_host.count == size));
   if (size <= 1 || !rank || !has_address || on_host.index >= on_host.count) return std::nullopt;
   return Gang{size,      (*size - 1) / on_host.count + 1, rank, master,
               rank == 0, number_in(env, "MASTER_PORT"),   "",   on_host};
@@ -186,9 +186,15 @@ std::optional<Gang> scheduled_gang(const RendezvousSettings& settings, const Lau
   const auto& env = here.env;
   // A worker has inherited the variables of its launcher.
   if (env.contains("TORCHELASTIC_RUN_ID")) return std::nullopt;
+  // These tell the job its ranks, in variables that the workers inherit. The others only number their pods.
+  const auto ranked = [](std::optional<Gang> gang) {
+    if (gang) gang->index_is_rank = true;
+    return gang;
+  };
   for (const auto& gang :
-       {open_mpi_gang(settings, env), skypilot_gang(env), sagemaker_gang(here), leader_worker_set_gang(env),
-        torch_variables_gang(settings, env), vertex_gang(env), volcano_gang(here), indexed_job_gang(here)}) {
+       {ranked(open_mpi_gang(settings, env)), ranked(skypilot_gang(env)), ranked(sagemaker_gang(here)),
+        leader_worker_set_gang(env), ranked(torch_variables_gang(settings, env)), ranked(vertex_gang(env)),
+        volcano_gang(here), indexed_job_gang(here)}) {
     if (gang && (settings.has_count || !gang->needs_count)) return gang;
   }
   return std::nullopt;

@@ -17,6 +17,7 @@ struct Gang {
   LocalNode on_host;
   std::string console;       // set when one command gathers the output of all
   bool needs_count = false;  // without one from the user, this may be one run of a sweep
+  bool index_is_rank = false;
 };
 
 // Nothing where the variable is no whole number from 0 up.

@@ -55,6 +55,7 @@ std::optional<Gang> slurm_gang(const Environment& env) {
   gang.is_first = node == 0 && gang.on_host.index == 0;
   gang.run_id = text("{}.{}", value_of(env, "SLURM_JOB_ID"), value_of(env, "SLURM_STEP_ID"));
   gang.console = "srun " + gang.run_id;
+  gang.index_is_rank = value_of(env, "SLURM_DISTRIBUTION").starts_with("arbitrary");
   return gang;
 }
 

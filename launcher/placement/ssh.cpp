@@ -11,11 +11,14 @@
 #include "launcher/base/status.hpp"
 #include "launcher/inventory/python.hpp"
 #include "launcher/placement/remote.hpp"
+#include "launcher/placement/results.hpp"
 #include "launcher/placement/starters.hpp"
+#include "launcher/process/file_stream.hpp"
 #include "launcher/process/keeper.hpp"
 #include "launcher/process/keeper_link.hpp"
 #include "launcher/process/outputs.hpp"
 #include "launcher/process/reaper.hpp"
+#include "launcher/report/termination_log.hpp"
 
 namespace gpulaunch {
 namespace {
@@ -145,6 +148,7 @@ class SshStarter {
         outputs_(loop, console_),
         stage_(loop),
         greetings_(loop),
+        results_(loop),
         deadline_(loop) {}
 
   Async<> live() {
@@ -157,7 +161,7 @@ class SshStarter {
     // A slow reader gets all the output, unless we were told to stop.
     give_up_at_ = never;
     if (stopped_at_) give_up_at(std::max(*stopped_at_ + draining_time, Clock::now() + 1s));
-    stage_.start(outputs_.drain(never));
+    stage_.start(drain());
     co_await stage_.wait();
     const bool lost_result = order_.output_is_the_result && console_.has_failed(Stream::out);
     // No destructor runs: a thread may be blocked on the console.
@@ -166,6 +170,7 @@ class SshStarter {
 
   void fail(const LaunchError& error) {
     log::error(error.what());
+    leave_cause(order_.env, error.what());
     status_ = status_.value_or(error.status());
     stage_.cancel();
   }
@@ -181,6 +186,12 @@ class SshStarter {
     } else {
       status_ = exit_status::job_broken;
     }
+  }
+
+  Async<> drain() {
+    co_await outputs_.drain(never);
+    co_await results_.wait(Clock::now() + draining_time);
+    co_await outputs_.drain(never);
   }
 
   Async<> log_in() {
@@ -210,9 +221,10 @@ class SshStarter {
     const bool enough = std::ssize(nodes_) >= order_.placement.nodes.min;
     for (auto& login : logins_) {
       if (login.connection) continue;
-      (enough ? log::warn
-              : log::error)(text("cannot start a node on {}: {}", login.host.name,
-                                 login.timed_out ? "ssh got no answer in time" : "ssh failed, as it says above"));
+      const auto problem = text("cannot start a node on {}: {}", login.host.name,
+                                login.timed_out ? "ssh got no answer in time" : "ssh failed, as it says above");
+      (enough ? log::warn : log::error)(problem);
+      if (!enough) leave_cause(order_.env, problem);
       login.ssh->signal_group(SIGKILL);
     }
     return enough;
@@ -239,6 +251,11 @@ class SshStarter {
                         {0, static_cast<int>(nodes_.size()), first_address(nodes_), order_.placement.run_id},
                         order_.words,
                         environment_to_send(order_.env)};
+    const auto callers_directory = lookup(order_.env, function_call::directory_variable);
+    if (callers_directory) {
+      order.node.results_mark = make_results_mark();
+      stream_files(*callers_directory, function_call::input_prefix, [&](auto bytes) { order.callers_files += bytes; });
+    }
     for (auto* login : nodes_) {
       order.node.slots = login->host.slots;
       order.node.starter = {to_seconds(Clock::now() - order_.launched), login->our_address(),
@@ -246,7 +263,13 @@ class SshStarter {
       const auto bytes = remote::encode(order);
       co_await login->send(bytes);
       set_nonblocking(login->output.native_handle());
-      outputs_[Stream::out].add({.from = Fd(login->output.release())});
+      Fd output(login->output.release());
+      if (callers_directory) {
+        auto console = make_output_pipe(std::nullopt);
+        results_.start(receive_results(loop_, std::exchange(output, std::move(console.read)), std::move(console.write),
+                                       order.node.results_mark, *callers_directory));
+      }
+      outputs_[Stream::out].add({.from = std::move(output)});
       ++order.node.index;
     }
     have_started_ = true;
@@ -328,6 +351,7 @@ class SshStarter {
   std::vector<Login*> nodes_;
   Scope stage_;
   Scope greetings_;
+  Scope results_;
   Alarm deadline_;
   Instant give_up_at_ = never;
   std::optional<Instant> stopped_at_;

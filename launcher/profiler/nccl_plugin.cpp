@@ -113,7 +113,9 @@ std::uint64_t enter(const Communicator& communicator, const char* function, std:
                     int peer, const void* parent) {
   const auto ticket = ++mapped->tickets;
   auto& entry = mapped->at(ticket);
-  entry.ticket = 0;
+  entry.ticket.store(0, std::memory_order_relaxed);
+  // On Arm, a reader could otherwise see new fields under the old ticket.
+  std::atomic_thread_fence(std::memory_order_release);
   entry.gpu_start.store(0, std::memory_order_relaxed);
   entry.ended.store(0, std::memory_order_relaxed);
   entry.number = number;

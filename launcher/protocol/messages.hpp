@@ -13,6 +13,7 @@
 #include "launcher/model/evidence.hpp"
 #include "launcher/model/failure.hpp"
 #include "launcher/model/finding.hpp"
+#include "launcher/model/location.hpp"
 #include "launcher/model/planned_stop.hpp"
 #include "launcher/model/time_spent.hpp"
 
@@ -66,6 +67,7 @@ struct Terms {
   std::string release;
   bool takes_evidence = false;
   std::string host_command;  // a digest, where the job has no name to be known by
+  int segment = 1;           // the job takes a domain's nodes in groups of this many
 
   [[nodiscard]] bool can_regroup() const {
     return command == "run" && (max_restarts > 0 || min_nodes < max_nodes || spares > 0);
@@ -128,6 +130,8 @@ struct Join {
   std::string rank_doubt;    // why its rank may be a slip, where no other node could come in its place
   bool wants_overview = false;
   Strings bad_hosts;  // that its user remembers
+  Location location;
+  bool index_is_rank = false;
 };
 
 // How a node's workers are doing.
@@ -304,6 +308,7 @@ struct RosterEntry {
   std::optional<int> asked_rank;
   std::string payload;
   bool is_remembered = false;
+  std::string domain;
 };
 
 // To the leader alone: every node, in rank order.
@@ -316,6 +321,7 @@ struct Lead {
   bool server_is_standalone = false;
   bool needs_its_port = false;  // the server, for nodes that come or come back
   std::optional<Failure> after;
+  int segment = 1;
 };
 
 struct Task {

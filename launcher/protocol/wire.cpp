@@ -13,14 +13,14 @@ GPULAUNCH_JSON(Hello, run_id, member, dial, with_stacks)
 GPULAUNCH_JSON(Welcome, run_id, standalone, release)
 GPULAUNCH_JSON(Terms, run_id, command, min_nodes, max_nodes, max_restarts, join_seconds, last_call_seconds, server_host,
                server_rank, spares, all_were_started, lease_seconds, hang_seconds, release, takes_evidence,
-               host_command)
+               host_command, segment)
 GPULAUNCH_JSON(History, instance, attempt, restarts)
 GPULAUNCH_JSON(Assigned, node_rank, nodes, first_rank, world_size, first_role_rank, role_world_size, run_id,
                server_host, max_restarts, group_rank, groups, history, host_rank)
 GPULAUNCH_JSON(Rejoin, history, last_rank, place, is_awaited, was_stopped, lease_holds, spent, host_command)
 GPULAUNCH_JSON(Join, terms, host, role, workers, node_rank, rank_may_repeat, scheduler_index, console, hosts_server,
                shares_host, grace_seconds, decision_seconds, payload, rejoin, sent_at, command_digests, rank_doubt,
-               wants_overview, bad_hosts)
+               wants_overview, bad_hosts, location, index_is_rank)
 GPULAUNCH_SPARSE_JSON(Progress, attempt, idle_seconds, waiting_seconds, absent, stopped, futile_wait, still_seconds,
                       why_no_profiler)
 GPULAUNCH_JSON(Ping, sent_at, progress)
@@ -44,9 +44,9 @@ GPULAUNCH_JSON(Waiting, summary)
 GPULAUNCH_JSON(Notice, words, is_warning, id, ranks, host, seconds, late_on)
 GPULAUNCH_JSON(Spare, history)
 GPULAUNCH_JSON(Regroup, history, after, reason, spent, speaks_for_job)
-GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload, is_remembered)
+GPULAUNCH_JSON(RosterEntry, host, role, workers, hosts_server, asked_rank, payload, is_remembered, domain)
 GPULAUNCH_JSON(Lead, nodes, formation, expendable, were_checked, is_restart, server_is_standalone, needs_its_port,
-               after)
+               after, segment)
 GPULAUNCH_JSON(Task, round, index, group_size, payload)
 GPULAUNCH_JSON(Offers, round, complete, first, previous, next)
 GPULAUNCH_JSON(Halt, round)

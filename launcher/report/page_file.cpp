@@ -10,11 +10,6 @@ namespace {
 
 constexpr auto page_interval = 2s;
 
-bool is_plain_file(const std::string& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored) && !path.starts_with("/dev/");
-}
-
 // Empty, or what went wrong.
 std::string write_page(const std::string& path, const std::string& page, bool is_last) {
   // A pipe or a terminal gets one page.

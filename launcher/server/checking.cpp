@@ -7,7 +7,7 @@ Checking::Checking(const Members& members, Outbox& outbox, message::Lead lead, i
   for (const auto id : members.order()) {
     const auto& join = members.join_of(id);
     lead.nodes.push_back({join.host, join.role, join.workers, join.hosts_server, join.node_rank, join.payload,
-                          members.roster().is_remembered(id)});
+                          members.roster().is_remembered(id), join.location.domain()});
   }
   outbox.send(leader(), std::move(lead));
   await_leader(now);

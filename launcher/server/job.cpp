@@ -106,13 +106,13 @@ void Job::on(MemberId from, message::SpareReady /*ready*/) { members_.mark_ready
 
 void Job::members_changed() {
   if (!is_gathering()) return;
-  if (members_.size() < terms_.min_nodes) {
+  if (members_.usable() < terms_.min_nodes) {
     last_call_ = never;
   } else if (last_call_ == never) {
     // Those who come later than a restart can join the running job.
     last_call_ = now_ + from_seconds(has_formed_ ? 0 : terms_.last_call_seconds);
   }
-  if (members_.size() >= terms_.max_nodes) last_call_ = std::min(last_call_, now_ + spares_time);
+  if (members_.usable() >= terms_.max_nodes) last_call_ = std::min(last_call_, now_ + spares_time);
   // Announcements go to everyone, so they get rarer as the job grows.
   next_announcement_ = std::min(next_announcement_, now_ + 1s + members_.size() * 5ms);
 }
@@ -124,8 +124,9 @@ bool Job::has_its_host() const {
 }
 
 void Job::tick_gathering() {
-  const bool enough = members_.size() >= terms_.min_nodes;
-  const bool full = members_.size() >= terms_.max_nodes + terms_.spares;
+  const bool enough = members_.usable() >= terms_.min_nodes;
+  const bool all_are_here = members_.size() >= terms_.max_nodes + terms_.spares;
+  const bool full = all_are_here && (terms_.all_were_started ? enough : members_.usable() >= terms_.max_nodes);
   // The hosting node must hear it, and may be the last to join.
   if (doom_ && !full && now_ >= doom_at_ && has_its_host()) {
     end(*doom_);
@@ -137,6 +138,8 @@ void Job::tick_gathering() {
   } else if (has_formed_ && !enough && terms_.all_were_started) {
     end(last_failure_ ? message::End{last_failure_->status, "", last_failure_}
                       : message::End{exit_status::job_broken, "too few nodes are left"});
+  } else if (all_are_here && terms_.all_were_started) {
+    end({exit_status::job_broken, "the job cannot form. " + members_.roster().who_is_here()});
   } else if (now_ >= join_deadline_) {
     end({exit_status::job_broken, text("the job did not form {}within {:g} s. {}", has_formed_ ? "again " : "",
                                        terms_.join_seconds, members_.roster().who_is_here())});
@@ -152,7 +155,8 @@ void Job::form() {
   members_.assign_ranks(history_, now_);
   message::Lead lead;
   lead.formation = ++formations_;
-  lead.expendable = members_.size() - terms_.min_nodes;
+  lead.expendable = members_.roster().segments().expendable(terms_.min_nodes);
+  lead.segment = terms_.segment;
   lead.were_checked = members_.order() == checked_order_;
   lead.is_restart = history_.attempt >= 0;
   lead.server_is_standalone = terms_.server_is_standalone;
@@ -214,7 +218,7 @@ void Job::leave_out(const std::vector<int>& ranks) {
     outbox_.send(order[rank], left_out);
     forget(order[rank]);
   }
-  if (members_.size() >= terms_.min_nodes) {
+  if (members_.usable() >= terms_.min_nodes) {
     regroup("");
   } else {
     end({exit_status::check_failed, "too few nodes passed the checks"});
@@ -325,7 +329,7 @@ void Job::conclude(const Attempt::Summary& attempt) {
   if (interruption_ && (!cause || !attempt.leavers.empty() || (time_is_up && may_restart_after(cause->kind)))) {
     end(*interruption_);
   } else if (cause && (interruption_ || !may_restart_after(cause->kind) ||
-                       (terms_.all_were_started && members_.size() < terms_.min_nodes))) {
+                       (terms_.all_were_started && members_.usable() < terms_.min_nodes))) {
     message::End failed{cause->status, "", cause};
     if (!interruption_ && terms_.max_restarts == history_.restarts) failed.spent_restarts = history_.restarts;
     end(failed);

@@ -61,7 +61,7 @@ std::vector<MemberId> Members::sweep(Instant now) {
 }
 
 void Members::assign_ranks(const message::History& history, Instant now) {
-  order_ = roster_.choose_order();
+  order_ = roster_.choose_order(history.attempt >= 0);
   places_.clear();
   for (auto& place : roster_.assign(order_)) {
     const auto id = order_[place.node_rank];
@@ -130,8 +130,11 @@ void Members::send_ending(const message::End& ending) {
 }
 
 int Members::ready_spares() const {
-  return static_cast<int>(std::ranges::count_if(
-      states_, [this](const auto& entry) { return entry.second.is_ready && !has_rank(entry.first); }));
+  SegmentCount ready(terms_.segment);
+  for (const auto& [id, state] : states_) {
+    if (state.is_ready && !has_rank(id)) ready.add(join_of(id).location.domain());
+  }
+  return ready.usable();
 }
 
 }  // namespace gpulaunch

@@ -38,6 +38,8 @@ class Members {
 
   [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] int size() const { return roster_.size(); }
+  // Those that could have a rank, were there room.
+  [[nodiscard]] int usable() const { return roster_.segments().usable(); }
   [[nodiscard]] bool contains(MemberId id) const { return states_.contains(id); }
   [[nodiscard]] const message::Join& join_of(MemberId id) const { return roster_.members().at(id); }
   [[nodiscard]] bool has_rank(MemberId id) const { return places_.contains(id); }
@@ -47,6 +49,7 @@ class Members {
   [[nodiscard]] bool is_silent(MemberId id) const { return states_.at(id).is_silent; }
   [[nodiscard]] Instant last_heard(MemberId id) const { return states_.at(id).heard; }
   [[nodiscard]] const std::string& reason_to_quit(MemberId id) const { return states_.at(id).reason_to_quit; }
+  // In whole segments.
   [[nodiscard]] int ready_spares() const;
 
  private:

@@ -58,6 +58,7 @@ void Roster::add(MemberId id, message::Join join, std::optional<int> last_rank) 
   if (join.node_rank) asked_ranks_.emplace(*join.node_rank, id);
   if (last_rank) last_ranks_[id] = *last_rank;
   for (auto& host : std::exchange(join.bad_hosts, {})) bad_hosts_.insert(std::move(host));
+  segments_.add(join.location.domain());
   members_.emplace(id, std::move(join));
 }
 
@@ -65,6 +66,7 @@ void Roster::remove(MemberId id) {
   const auto member = members_.extract(id);
   if (member.empty()) return;
   last_ranks_.erase(id);
+  segments_.add(member.mapped().location.domain(), -1);
   if (const auto rank = member.mapped().node_rank) {
     const auto [first, last] = asked_ranks_.equal_range(*rank);
     asked_ranks_.erase(std::find_if(first, last, [&](const auto& asked) { return asked.second == id; }));
@@ -84,31 +86,20 @@ std::vector<MemberId> Roster::in_order() const {
   return collect(entries, [](const auto* entry) { return entry->first; });
 }
 
-std::vector<MemberId> Roster::choose_order() {
-  auto chosen = in_order();
-  if (size() > terms_.max_nodes) {
-    std::ranges::stable_partition(chosen, [this](MemberId id) {
-      return !is_remembered(id) || members_.at(id).hosts_server || claimants_of(members_.at(id).node_rank).size() == 1;
-    });
-  }
-  std::ranges::stable_partition(chosen, [this](MemberId id) { return last_ranks_.contains(id); });
-  chosen.resize(std::min(size(), terms_.max_nodes));
-  std::map<int, MemberId> placed;
-  std::erase_if(chosen, [&](MemberId id) {
-    const auto asked = members_.at(id).node_rank;
-    return asked && claimants_of(asked).size() == 1 && placed.emplace(*asked, id).second;
+std::vector<MemberId> Roster::choose_order(bool keeps_ranks) {
+  const auto ids = in_order();
+  const auto candidates = collect(ids, [this](MemberId id) {
+    const auto& join = members_.at(id);
+    RankCandidate candidate{.location = join.index_is_rank ? Location() : join.location,
+                            .hosts_server = join.hosts_server};
+    if (claimants_of(join.node_rank).size() == 1) candidate.fixed_rank = join.node_rank;
+    if (last_ranks_.contains(id)) candidate.last_rank = last_ranks_.at(id);
+    candidate.is_last_choice = is_remembered(id) && !join.hosts_server;
+    return candidate;
   });
-  std::erase_if(chosen,
-                [&](MemberId id) { return last_ranks_.contains(id) && placed.emplace(last_ranks_[id], id).second; });
-
-  // A job below its maximum size may have holes among those ranks; they close up.
-  std::vector<MemberId> order;
-  auto next_free = chosen.begin();
-  for (const auto& [rank, id] : placed) {
-    while (std::ssize(order) < rank && next_free != chosen.end()) order.push_back(*next_free++);
-    order.push_back(id);
-  }
-  order.insert(order.end(), next_free, chosen.end());
+  const auto places = order_ranks(candidates, {terms_.max_nodes, terms_.segment, keeps_ranks, last_locations_});
+  last_locations_ = collect(places, [&](std::size_t place) { return candidates[place].location; });
+  auto order = collect(places, [&](std::size_t place) { return ids[place]; });
   last_ranks_.clear();
   for (int rank = 0; rank < std::ssize(order); ++rank) last_ranks_[order[rank]] = rank;
   return order;
@@ -156,7 +147,14 @@ std::string Roster::who_is_here() const {
   std::map<std::string, int> sharing;
   std::erase_if(here, [&](const std::string& name) { return ++sharing[name] > 1; });
   for (auto& name : here) name += sharing[name] > 1 ? text(" ({} nodes)", sharing[name]) : "";
-  if (size() >= terms_.min_nodes && size() < terms_.max_nodes) {
+  if (size() >= terms_.min_nodes && segments_.usable() < terms_.min_nodes) {
+    const auto sizes = collect(segments_.sizes(), [](const auto& domain) {
+      return text("{} in {}", domain.second, domain.first.empty() ? "no known domain" : domain.first);
+    });
+    return text("{} nodes are here, and whole segments of {} make only {} of the {} needed: {}", size(), terms_.segment,
+                segments_.usable(), terms_.min_nodes, abbreviate(sizes));
+  }
+  if (size() >= terms_.min_nodes && segments_.usable() < terms_.max_nodes) {
     return text("{} of {} nodes are here: {}. That is enough, and the job starts shortly unless more come", size(),
                 node_range(terms_), abbreviate(here));
   }

@@ -125,7 +125,8 @@ std::shared_ptr<Server::Hosted> Server::job_for(const message::Join& join, Chann
   if (terms.run_id == unnamed_job) {
     refuse(channel, "this server has many jobs. Give yours a name with --rdzv-id");
   } else if (jobs_.size() >= max_jobs || terms.min_nodes < 1 || terms.max_nodes < terms.min_nodes ||
-             terms.max_nodes > max_nodes_in_job || terms.spares < 0 || terms.spares > max_nodes_in_job) {
+             terms.max_nodes > max_nodes_in_job || terms.spares < 0 || terms.spares > max_nodes_in_job ||
+             terms.segment < 1 || terms.min_nodes % terms.segment != 0 || terms.max_nodes % terms.segment != 0) {
     refuse(channel, text("this server takes up to {} jobs, of 1 to {} nodes", max_jobs, max_nodes_in_job));
   } else {
     terms.server_host = host_name();

@@ -3,6 +3,7 @@
 #include "launcher/base/json.hpp"
 #include "launcher/base/log.hpp"
 #include "launcher/base/text.hpp"
+#include "launcher/server/server_process.hpp"
 
 namespace gpulaunch {
 
@@ -15,5 +16,10 @@ struct ServerOrders {
   bool serves_store = true;
 };
 GPULAUNCH_JSON(ServerOrders, terms, token, store_clients, verbosity, serves_store)
+
+// As under inetd, its stdin is the listening socket. It reads these orders from its stdout, which is a socket too.
+inline Command server_command(const Environment& env, const Fd& listener, const Fd& orders, int errors) {
+  return {{"/proc/self/exe", std::string(server_argument)}, env, listener.get(), orders.get(), errors};
+}
 
 }  // namespace gpulaunch

@@ -61,9 +61,7 @@ ServerProcess::ServerProcess(Loop& loop, Reaper& reaper, Outputs& outputs, Fd li
   auto [ours, theirs] = make_socket_pair();
   auto errors = make_output_pipe(std::nullopt);
   set_nonblocking(errors.write.get());
-  const Command command{
-      {"/proc/self/exe", std::string(server_argument)}, setup.env, listener.get(), theirs.get(), errors.write.get()};
-  child_.emplace(reaper, command, [this, &loop] {
+  child_.emplace(reaper, server_command(setup.env, listener, theirs, errors.write.get()), [this, &loop] {
     if (!orders_) return;
     asio::post(loop, [how = child_->status()->describe()] {
       throw LaunchError(exit_status::job_broken, "the rendezvous server " + how);

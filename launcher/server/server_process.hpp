@@ -47,7 +47,7 @@ class ServerProcess {
   std::optional<Child> child_;
 };
 
-// In that child. As under inetd, its stdin is the listening socket.
+// In that child.
 [[noreturn]] void serve_hosted_job();
 
 }  // namespace gpulaunch

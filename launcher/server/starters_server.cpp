@@ -15,11 +15,7 @@ StartersServer::StartersServer(Fd listener, const Setup& setup)
     : address_{.port = local_port(listener), .token = setup.token, .slurm_job = value_of(setup.env, "SLURM_JOB_ID")},
       scratch_(setup.env, scratch_prefix) {
   auto [ours, theirs] = make_socket_pair();
-  pid_ = spawn({{"/proc/self/exe", std::string(server_argument)},
-                setup.env,
-                listener.get(),
-                theirs.get(),
-                errors_.descriptor()});
+  pid_ = spawn(server_command(setup.env, listener, theirs, errors_.descriptor()));
   orders_ = std::move(ours);
   const ServerOrders orders{
       .token = {setup.token.begin(), setup.token.end()},

@@ -2,14 +2,12 @@
 
 #include <set>
 
+#include "launcher/base/address.hpp"
 #include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
 
 namespace gpulaunch {
 namespace {
-
-// Without its domain, or the number of a node that shares it.
-std::string short_name(const std::string& host) { return lower(host.substr(0, host.find_first_of(".#"))); }
 
 // Until a job's tasks are gone, its state is COMPLETING however it ended. A pre-emption that ends it sets both times
 // at once, and scancel within the grace time sets only the end.
@@ -79,11 +77,11 @@ Strings slurm_names_of(const Strings& hosts, const Strings& node_lines) {
   std::map<std::string, Strings> nodes_known_as;
   for (const auto& line : node_lines) {
     const auto words = split_list(line, ' ');
-    for (const auto& word : words) nodes_known_as[short_name(word)].push_back(words.front());
+    for (const auto& word : words) nodes_known_as[short_host_name(word)].push_back(words.front());
   }
   Strings names;
   for (const auto& host : hosts) {
-    for (const auto& name : nodes_known_as[short_name(host)]) add_once(names, name);
+    for (const auto& name : nodes_known_as[short_host_name(host)]) add_once(names, name);
   }
   return names;
 }

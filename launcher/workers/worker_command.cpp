@@ -115,7 +115,7 @@ Command worker_command(const WorkerContext& context, int worker) {
   return {entrypoint_argv(context, entrypoint), std::move(env)};
 }
 
-Command node_command(const WorkerContext& context) {
+Command node_command(const WorkerContext& context, const Strings& entrypoint) {
   auto env = context.env;
   // They described our rendezvous, which is over. A gpulaunch or torchrun that the program starts gets the PET_ ones.
   for (const auto* name :
@@ -128,10 +128,14 @@ Command node_command(const WorkerContext& context) {
     env[name] = env["PET_" + name] = value;
   }
   if (contains(context.master_addr, ":")) env["PET_MASTER_ADDR"] = text("[{}]", context.master_addr);
+  // tune runs alone without it. For torchrun it would outrank an address on the command line.
+  const auto line = replace_all(join(entrypoint, " "), "-", "_");
+  if (context.place.nodes > 1 && !contains(line, "master_addr") && !contains(line, "main_process_ip"))
+    env["PET_RDZV_ENDPOINT"] = host_and_port(context.master_addr, context.master_port);
   env["NPROC_PER_NODE"] = std::to_string(context.workers);
   if (context.settings.per != WorkersPer::gpu_if_any) env["PET_NPROC_PER_NODE"] = env["NPROC_PER_NODE"];
   if (!context.jax_coordinator.empty()) env.emplace("JAX_COORDINATOR_ADDRESS", context.jax_coordinator);
-  return {entrypoint_argv(context, context.settings.entrypoint), std::move(env)};
+  return {entrypoint_argv(context, entrypoint), std::move(env)};
 }
 
 std::string substitute(std::string_view source, const std::map<std::string, std::string>& macros) {

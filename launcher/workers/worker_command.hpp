@@ -37,7 +37,7 @@ bool torch_is_older_than(const Inventory& inventory, std::string_view version);
 Environment shared_environment(Environment env, const Inventory& inventory, int workers_on_machine);
 Command worker_command(const WorkerContext& context, int worker);
 // For --exec: the node's place, and nothing that would make the program take itself for a worker.
-Command node_command(const WorkerContext& context);
+Command node_command(const WorkerContext& context, const Strings& entrypoint);
 
 // Replaces $name and ${name}. Any other $, and $$, stay as they are.
 std::string substitute(std::string_view source, const std::map<std::string, std::string>& macros);

@@ -4,6 +4,7 @@
 
 #include "launcher/base/durations.hpp"
 #include "launcher/base/ranges.hpp"
+#include "launcher/base/status.hpp"
 #include "launcher/process/tree.hpp"
 #include "launcher/watch/node_facts.hpp"
 
@@ -47,6 +48,7 @@ Async<> Workers::supervise() {
     logs.emplace(plan_.names.size());
   }
   co_await watch_.install(collect(plan_.names, &WorkerName::rank));
+  if (!plan_.timer_file.empty()) co_await serve_timers();
   // The wait for the imports has its own limit, and is no hang.
   tell_.progress({.attempt = plan_.attempt});
   forks_ = co_await preloader_.can_fork(plan_.commands, stopping_);
@@ -121,6 +123,45 @@ Async<> Workers::keep_watch() {
   }
 }
 
+Async<> Workers::serve_timers() {
+  const auto make = [path = plan_.timer_file] { return make_timer_pipe(path); };
+  auto pipe = co_await call_blocking(loop_, make, Clock::now() + log_directory_time);
+  if (!pipe) throw std::system_error(ETIMEDOUT, std::generic_category(), plan_.timer_file);
+  timers_.emplace(loop_, std::move(*pipe));
+  watching_.start(enforce_timers());
+}
+
+// Null for a process that has ended, or is none of ours.
+const Workers::Worker* Workers::owner_of(pid_t pid) const {
+  const auto all = processes();
+  for (const auto* process = find_by(all, &ProcessEntry::pid, pid); process != nullptr;
+       process = find_by(all, &ProcessEntry::pid, process->parent)) {
+    for (const auto& worker : workers_) {
+      if (worker.process && !worker.process->status() && worker.process->pid() == process->group) return &worker;
+    }
+  }
+  return nullptr;
+}
+
+// The rank may only be waiting for another. So this is a hang, and the signal follows once the stacks have been taken.
+Async<> Workers::enforce_timers() {
+  while (timers_) {
+    const auto timer = co_await timers_->next_expired();
+    const auto* worker = stopping_ ? nullptr : owner_of(timer.pid);
+    if (worker == nullptr) continue;
+    const auto& name = worker->name;
+    const auto what = text("the timer '{}' of rank {} on {} expired after {:.1f} s", timer.scope, name.rank, name.host,
+                           timer.seconds);
+    if (timer.signal == 0) {
+      log::warn(what);
+      continue;
+    }
+    expired_.push_back(timer);
+    tell_.failure(
+        {FailureKind::hang, name.host, name.rank, name.local_rank, timer.pid, exit_status::job_broken, 0, what});
+  }
+}
+
 void Workers::take_evidence(const message::CollectEvidence& request) {
   // Where all have ended, WorkersGone is the answer.
   if (workers_.empty() || any_running() || !processes().empty()) watching_.start(send_evidence(request));
@@ -140,6 +181,7 @@ Async<> Workers::start_worker(Command command, WorkerName name, WorkerLogs logs)
   auto& worker = workers_.emplace_back();
   worker.name = name;
   worker.error_file = command.env["TORCHELASTIC_ERROR_FILE"] = logs.error_file;
+  if (timers_) command.env[timer_file_variable] = plan_.timer_file;
 
   std::array<Fd, 2> write_ends;
   for (const auto stream : {Stream::out, Stream::err}) {
@@ -244,6 +286,9 @@ bool Workers::any_running() const {
 void Workers::stop(int signal) {
   if (std::exchange(stopping_, true)) return;
   reaper_.changes().notify();
+  for (const auto& timer : expired_) {
+    if (owner_of(timer.pid) != nullptr) ::kill(timer.pid, timer.signal);
+  }
   for (auto& worker : workers_) {
     if (!worker.process) continue;
     if (!worker.process->status()) worker.errors_when_stopped = worker.errors->get();

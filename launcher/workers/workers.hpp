@@ -10,6 +10,7 @@
 #include "launcher/process/reaper.hpp"
 #include "launcher/process/tree.hpp"
 #include "launcher/watch/worker_watch.hpp"
+#include "launcher/workers/file_timers.hpp"
 #include "launcher/workers/preloader.hpp"
 #include "launcher/workers/worker_logs.hpp"
 
@@ -27,6 +28,7 @@ struct AttemptPlan {
   int local_world_size = 1;
   WatchPlan watch;
   Catalogue site_errors;
+  fs::path timer_file;  // empty to serve none
 };
 
 // What the workers tell the job.
@@ -86,6 +88,9 @@ class Workers {
   [[nodiscard]] WatchedWorker watched(const Worker& worker) const;
   [[nodiscard]] std::vector<WatchedWorker> watched() const;
   Async<> keep_watch();
+  Async<> serve_timers();
+  Async<> enforce_timers();
+  [[nodiscard]] const Worker* owner_of(pid_t pid) const;
   Async<> send_stacks(message::Look look);
   Async<> send_evidence(message::CollectEvidence request);
 
@@ -99,6 +104,8 @@ class Workers {
   WorkerWatch watch_;
 
   std::list<Worker> workers_;
+  std::optional<FileTimers> timers_;
+  std::vector<FileTimer> expired_;
   Scope reports_;
   Scope watching_;
   Alarm grace_;

@@ -41,8 +41,7 @@ struct GpuReadings {
   std::uint64_t pcie_replays = 0;
   bool reaches_nvswitch = false;
   std::string fabric_problem;
-  unsigned fabric_health = 0;  // NVML's mask
-  std::string nvlink_domain;
+  unsigned fabric_health = 0;         // NVML's mask
   std::vector<GpuProcess> processes;  // with pid 0 for memory that no visible process holds
 };
 

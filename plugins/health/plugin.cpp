@@ -33,7 +33,6 @@ std::vector<Gpu> only(std::vector<Gpu> gpus, const Strings& uuids) {
 struct PassiveCheck {
   Findings findings;
   Strings suspects;
-  std::string nvlink_domain;
 };
 
 bool cuda_misses_gpus(const Request& request) {
@@ -51,7 +50,6 @@ PassiveCheck check_passively(const Request& request, const std::vector<Gpu>& gpu
   PassiveCheck check{judge_readings(readings, request.settings, needs_cuda)};
   for (const auto& gpu : readings) {
     if (looks_suspect(gpu.sample)) check.suspects.push_back(gpu.uuid);
-    if (check.nvlink_domain.empty()) check.nvlink_domain = gpu.nvlink_domain;
   }
   auto xids = read_xids();
   std::erase_if(xids, [&](const Xid& xid) { return xid.seconds_since_boot < xids_since; });
@@ -92,7 +90,7 @@ FactsReply inspect(const InspectRequest& request) {
   if (request.inventory.amd_gpus > 0) facts.why_no_collective = "the probe has no code for AMD GPUs";
   if (!request.job.nccl) facts.why_no_collective = "--no-nccl was given";
   auto passive = check_passively(request, gpus, stack.needs_cuda, 0);
-  facts.nvlink_domain = std::move(passive.nvlink_domain);
+  if (!gpus.empty()) facts.nvlink_domain = gpus.front().nvlink_domain;
   facts.suspect_gpus = std::move(passive.suspects);
   FactsReply reply;
   reply.findings = std::move(passive.findings);

@@ -138,11 +138,6 @@ class GpuReader {
       readings_.fabric_problem = "has not joined it";
     if (fabric.state != NVML_GPU_FABRIC_STATE_COMPLETED || fabric.status != NVML_SUCCESS) return;
     readings_.fabric_health = fabric.healthMask;
-    // As NCCL has it: a UUID of zeros says that NVLink ends at this host.
-    std::string cluster;
-    for (const unsigned byte : fabric.clusterUuid) cluster += text("{:02x}", byte);
-    if (cluster.find_first_not_of('0') != std::string::npos)
-      readings_.nvlink_domain = text("{}.{}", cluster, fabric.cliqueId);
   }
 
   void read_processes() {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BINARY, ROOT, wait_until
+from harness import BINARY, ROOT, free_port, wait_until
 
 
 def require(*programs):
@@ -109,6 +109,18 @@ def start_ssh_servers(box, client, servers):
         options += ["PidFile=none", "StrictModes=no", "UsePAM=no", "UseDNS=no"]
         server.sh("mount -t tmpfs -o mode=755 run /run; mkdir /run/sshd")
         box.spawn([*server, "/usr/sbin/sshd", "-De", "-f/dev/null", *(f"-o{o}" for o in options)]).wait_for("listening")
+
+
+def start_etcd(box, *flags, on=(), address="127.0.0.1", scheme="http", port=None):
+    """A real one. Its `endpoint` is HOST:PORT."""
+    require("etcd")
+    port = port or free_port()
+    url, peers = f"{scheme}://{address}:{port}", f"http://127.0.0.1:{free_port()}"
+    command = ["etcd", f"--data-dir=etcd-{port}", f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+    command += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    etcd = box.spawn([*on, *command, f"--initial-cluster=default={peers}", *flags]).wait_for("ready to serve client")
+    etcd.port, etcd.endpoint = port, f"{address}:{port}"
+    return etcd
 
 
 class Podman:

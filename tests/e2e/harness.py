@@ -211,6 +211,15 @@ class Sandbox:
         port = free_port()
         return [self.static_node(rank, nodes, port, *arguments, **options) for rank in range(nodes)]
 
+    def python(self, source, on=(), env=None, **options):
+        """Starts a program that can import the checkout's package."""
+        script = self.write(f"caller{len(self.launches)}.py", source)
+        return self.spawn([*on, sys.executable, script], env=self.package_env() | (env or {}), **options)
+
+    def package_env(self):
+        paths = [ROOT / "python", *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": ":".join(map(str, paths)), "PATH": f"{BINARY.parent}:{self.env['PATH']}"}
+
     def busy_the_cores(self, loops):
         """Until the test ends."""
         for _ in range(loops):

@@ -364,6 +364,22 @@ def test_acs_matters_only_between_a_gpu_and_its_nic_on_bare_metal(tree, plan, br
 
 
 @pytest.mark.parametrize(
+    ("vendor", "product", "warned"),
+    [
+        ("Supermicro", "ARS-111GL-NHR", True),
+        ("Amazon EC2", "c7g.metal", True),
+        ("Amazon EC2", "p6e-gb200.36xlarge", False),
+        ("QEMU", "KVM Virtual Machine", False),
+        ("Microsoft Corporation", "Virtual Machine", False),
+    ],
+)
+def test_on_arm_the_firmware_tells_a_virtual_machine(tree, plan, vendor, product, warned):
+    gpu_beside_nic(tree).acs(f"{SWITCH}/0000:02:01.0", 0x1D).dmi(sys_vendor=vendor, product_name=product)
+    tree.write("proc/cpuinfo", "processor\t: 0\nFeatures\t: fp asimd\nCPU implementer\t: 0x41")
+    assert ("network.acs_enabled" in alarms(plan())) == warned
+
+
+@pytest.mark.parametrize(
     ("module", "marker", "warned"),
     [
         ("Kernel Module", "sys/module/ib_core/version", True),

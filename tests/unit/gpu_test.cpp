@@ -107,6 +107,26 @@ TEST_CASE("a GPU without a kernel driver is told from one that has another") {
   CHECK(inventory.nvidia.without_driver == Strings{"0000:02:00.0"});
 }
 
+TEST_CASE("a GPU whose NUMA node has no CPUs belongs to the nearest that has") {
+  const TemporaryPath directory({}, "sysfs-");
+  const auto root = directory.make();
+  for (const auto& [path, content] :
+       std::map<std::string, std::string>{{"bus/pci/devices/far/numa_node", "10"},
+                                          {"bus/pci/devices/near/numa_node", "0"},
+                                          {"devices/system/node/online", "0-2,10"},
+                                          {"devices/system/node/node0/cpulist", "0-71"},
+                                          {"devices/system/node/node0/distance", "10 40 80 120"},
+                                          {"devices/system/node/node1/cpulist", "72-143"},
+                                          {"devices/system/node/node10/cpulist", ""},
+                                          {"devices/system/node/node10/distance", "120 80 11 10"}}) {
+    fs::create_directories((root / "sys" / path).parent_path());
+    replace_file(root / "sys" / path, content + '\n');
+  }
+  CHECK(read_numa_node(root, "far") == 1);
+  CHECK(read_numa_node(root, "near") == 0);
+  directory.remove();
+}
+
 TEST_CASE("NUMA binding") {
   // One socket of two nodes. Each has three cores, with hyperthreads at +6, and caches of one and of two cores.
   CpuTopology topology;
