@@ -47,6 +47,24 @@ def test_three_ranks_pass_the_nccl_check_and_train_over_nccl(box):
     torch.testing.assert_close(trained, alone, rtol=0, atol=1e-5)
 
 
+def test_a_function_runs_on_the_gpu_and_its_results_come_back(box):
+    caller = box.python("""
+        import gpulaunch
+
+        def add_ranks(scale):
+            import torch, torch.distributed as dist
+            dist.init_process_group("nccl")
+            total = torch.tensor([scale * (dist.get_rank() + 1)], device="cuda")
+            dist.all_reduce(total)
+            dist.destroy_process_group()
+            return total.item(), total.device.type
+
+        print(gpulaunch.run(add_ranks, 10, nodes=2))
+    """).ends_with(0)
+    assert caller.out == "{0: (30, 'cuda'), 1: (30, 'cuda')}\n"
+    assert "all-reduce on 2 ranks, every element right" in caller.err
+
+
 def test_a_user_who_asks_for_nonblocking_nccl_gets_no_false_alarm(box):
     report = box.run("doctor", "--json", "--nodes=2", env={"NCCL_COMM_BLOCKING": 0}).json
     assert (report["findings"], details(report, "health")["ranks"]) == ([], 2)
