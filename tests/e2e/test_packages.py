@@ -1,6 +1,7 @@
 """What ./dev release makes, and pip's own build, installed outside the checkout."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -14,6 +15,13 @@ import pytest
 from harness import ROOT
 
 pytestmark = pytest.mark.slow
+
+MACHINE = platform.machine()
+API = """
+import os
+from gpulaunch import LaunchConfig, elastic_launch
+print(elastic_launch(LaunchConfig(1, 1, 2), lambda base: base + int(os.environ["RANK"]))(10))
+"""
 
 
 def released(pattern):
@@ -32,11 +40,17 @@ def install_and_train(box, source):
     job = box.spawn(["gpulaunch", "--nodes=3", train, "--steps=5"], env={"PATH": f"{home}/bin:/usr/bin"}).ends_with(0)
     assert f"under {home}/bin/python" in job.err
     assert "finished at step 5" in job.out
+    bare = {"PATH": "/usr/bin"}
+    job = box.spawn([home / "bin/python", "-m", "gpulaunch", "--nodes=2", train, "--steps=5"], env=bare).ends_with(0)
+    assert f"under {home}/bin/python" in job.err
+    assert "finished at step 5" in job.out
+    assert box.spawn([home / "bin/python", box.write("api.py", API)], env=bare).ends_with(0).out == "{0: 10, 1: 11}\n"
+    assert next(home.glob("lib/*/site-packages/gpulaunch/py.typed")).exists()
     assert "--hostfile" in (home / "share/bash-completion/completions/gpulaunch").read_text()
 
 
 def test_the_wheel(box):
-    install_and_train(box, released("*-py3-none-manylinux_2_28_*.whl"))
+    install_and_train(box, released(f"*-py3-none-manylinux_2_28_{MACHINE}.whl"))
 
 
 def test_a_git_url(box):
@@ -44,7 +58,7 @@ def test_a_git_url(box):
 
 
 def test_the_tarballs_one_small_binary_runs_a_job_on_glibc_2_28(box, lab):
-    with tarfile.open(released("*.tar.gz")) as archive:
+    with tarfile.open(released(f"*-{MACHINE}.tar.gz")) as archive:
         archive.extractall(box.directory, filter="data")
     (binary,) = box.directory.glob("gpulaunch-*/bin/gpulaunch")
     assert binary.stat().st_size < 10_000_000
@@ -54,7 +68,7 @@ def test_the_tarballs_one_small_binary_runs_a_job_on_glibc_2_28(box, lab):
 
     # Nothing else is in this root, so the probes, which are the binary run again, get that glibc too.
     root = box.directory / "root"
-    (sysroot,) = (ROOT / "build/toolchain").glob("*/sysroot")
+    (sysroot,) = (ROOT / f"build/toolchain-{MACHINE}").glob("*/sysroot")
     shutil.copytree(sysroot / "lib64", root / "lib64", ignore=shutil.ignore_patterns("*.a", "gconv", "locale"))
     for program in (binary, Path("/bin/busybox")):
         shutil.copy(program, root)
