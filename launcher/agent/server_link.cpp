@@ -22,8 +22,6 @@ constexpr Duration regreeting_time = 5s;
 constexpr Duration late_host_time = 20s;
 constexpr int max_collisions = 8;
 
-std::string first_label(const std::string& name) { return lower(name.substr(0, name.find('.'))); }
-
 }  // namespace
 
 ServerLink::ServerLink(Loop& loop, Reaper& reaper, const Placement& placement, const RendezvousSettings& settings,
@@ -57,7 +55,7 @@ Async<> ServerLink::resolve() {
   addresses_.clear();
   if (!own_name) addresses_ = co_await resolve_host(loop_, host, Clock::now() + resolve_time);
   // A pod's own service name often resolves only once the pod is ready.
-  if (addresses_.empty() && first_label(host) == first_label(host_name())) addresses_.emplace_back("127.0.0.1");
+  if (addresses_.empty() && short_host_name(host) == short_host_name(host_name())) addresses_.emplace_back("127.0.0.1");
 
   const auto nics = std::ranges::all_of(addresses_, is_loopback_address) ? std::vector<Nic>() : read_nics(Tree());
   Strings ours;

@@ -55,7 +55,7 @@ def print_answer(_: Namespace) -> None:
     os._exit(0)
 
 
-torch.distributed.run.run = print_answer  # type: ignore[assignment]
+torch.distributed.run.run = print_answer
 for name in STARTERS:
     setattr(launch, f"{name}_launcher", functools.partial(start, name))
 launch.tpu_launcher = launch.tpu_pod_launcher = launch.sagemaker_launcher = refuse

@@ -220,6 +220,12 @@ class Sandbox:
         paths = [ROOT / "python", *filter(None, [os.environ.get("PYTHONPATH")])]
         return {"PYTHONPATH": ":".join(map(str, paths)), "PATH": f"{BINARY.parent}:{self.env['PATH']}"}
 
+    def activate(self, name):
+        """Puts one of the Python environments of ./dev test-all first on the PATH."""
+        if not (BUILD / name / "bin/python").exists():
+            pytest.skip("needs ./dev test-all")
+        self.env |= {"PATH": f"{BUILD / name / 'bin'}:{self.env['PATH']}", "HF_HUB_OFFLINE": 1}
+
     def busy_the_cores(self, loops):
         """Until the test ends."""
         for _ in range(loops):

@@ -2,17 +2,16 @@
 
 import pytest
 
-from harness import BUILD, ROOT, TRAIN, site_plugin
+from harness import ROOT, TRAIN, site_plugin
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples" / "frameworks"
 
 
-def activate(box, name):
-    if not (BUILD / name / "bin" / "python").exists():
-        pytest.skip("needs ./dev test-all")
-    box.env |= {"PATH": f"{BUILD / name / 'bin'}:{box.env['PATH']}", "ACCELERATE_USE_CPU": 1}
+@pytest.fixture(autouse=True)
+def accelerate_on_cpu(box):
+    box.env["ACCELERATE_USE_CPU"] = 1
 
 
 def assert_trained_together(nodes):
@@ -22,7 +21,7 @@ def assert_trained_together(nodes):
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning", "deepspeed", "jax"])
 def test_two_nodes(box, framework):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     assert_trained_together(box.static_job(2, EXAMPLES / f"{framework}_train.py"))
 
 
@@ -30,14 +29,14 @@ def test_two_nodes(box, framework):
     ("environment", "module", "name"), [("old-torch", "torch", "torch"), ("stacks/jax", "jax", "JAX")]
 )
 def test_the_second_opinion_under_an_old_torch_and_under_jax(box, environment, module, name):
-    activate(box, environment)
+    box.activate(environment)
     doubt = {"id": "doubt", "severity": "error", "message": "something looks wrong", "certainty": "suspicion"}
     job = box.run("--nodes=2", *site_plugin(box, inspect={"findings": [doubt]}), box.write("w.py", f"import {module}"))
     assert f"own {name} passes a checked all-reduce" in job.err
 
 
 def test_exec_hands_over_to_accelerate_launch(box):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     launch = (
         "accelerate launch --multi_gpu --num_processes $NNODES --num_machines $NNODES --machine_rank $NODE_RANK"
         f" --main_process_ip $MASTER_ADDR --main_process_port $MASTER_PORT {TRAIN} --steps=3"
@@ -48,7 +47,7 @@ def test_exec_hands_over_to_accelerate_launch(box):
 
 @pytest.mark.parametrize("started", ["together", "separately"])
 def test_ddp_under_a_torch_older_than_the_store(box, started):
-    activate(box, "old-torch")
+    box.activate("old-torch")
     worker = box.write(
         "w.py",
         f"""

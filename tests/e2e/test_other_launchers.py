@@ -4,20 +4,38 @@ import shlex
 
 import pytest
 
-from harness import BUILD, DUMP_ENV, ROOT, TRAIN
+from harness import DUMP_ENV, ROOT, TRAIN
 from hosts import JOB
 
 EXAMPLES = ROOT / "examples" / "frameworks"
 ONE_MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 1\nnum_processes: 1\nuse_cpu: {cpu}\n"
 FSDP = "distributed_type: FSDP\nmixed_precision: bf16\nfsdp_config:\n  fsdp_version: 2\n  fsdp_offload_params: true\n"
 DEEPSPEED = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 2\n"
-RECIPE = f"import runpy, sys; sys.argv[1:] = ['--steps=3']; runpy.run_path('{TRAIN}', run_name='__main__')"
+RECIPE = """
+import torch
+from torchtune import config
 
+@config.parse
+def main(cfg):
+    torch.distributed.init_process_group("gloo")
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(config.instantiate(cfg.model))
+    optimizer, tokens = torch.optim.Adam(model.parameters(), 0.03), torch.randint(16, (1, 8))
+    for _ in range(cfg.steps):
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.cross_entropy(model(tokens)[0], tokens[0])).backward()
+        optimizer.step()
+    print(f"rank {rank} of {size}: learnt {loss < 0.1}, weights {sum(p.sum() for p in model.parameters()):.6f}")
+    torch.distributed.destroy_process_group()
 
-def activate(box, name):
-    if not (BUILD / name / "bin" / "python").exists():
-        pytest.skip("needs ./dev test-all")
-    box.env["PATH"] = f"{BUILD / name / 'bin'}:{box.env['PATH']}"
+main()
+"""
+TINY_LLAMA = """
+steps: 40
+model: {_component_: torchtune.models.llama2.llama2, vocab_size: 16, num_layers: 1, num_heads: 2, num_kv_heads: 2,
+        embed_dim: 16, max_seq_len: 8}
+"""
 
 
 def on_two_hosts(box, lab, *words):
@@ -100,7 +118,7 @@ def test_a_launcher_inside_a_shell_gets_an_endpoint_and_a_warning_where_that_is_
 @pytest.mark.parametrize("flags", ["", "--config_file c.yaml", "--cpu --num_processes 2 --main_process_port 1"])
 @pytest.mark.parametrize("supervision", [["--exec"], []], ids=["exec", "supervised"])
 def test_accelerate_trains_as_one_job(box, lab, supervision, flags):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     box.write("c.yaml", ONE_MACHINE.format(cpu="true") + "distributed_type: 'NO'\n")
     nodes = on_two_hosts(
         box, lab, *supervision, "accelerate", "launch", *flags.split(), EXAMPLES / "accelerate_train.py"
@@ -117,7 +135,7 @@ def test_workers_get_all_that_accelerate_makes_of_its_yaml(box, lab, yaml):
             name: value for name, value in box.worker_env(1).items() if name.startswith(("ACCELERATE", "FSDP", "OMP"))
         }
 
-    activate(box, "frameworks")
+    box.activate("frameworks")
     box.env["ACCELERATE_USE_CPU"] = "true"
     box.write("c.yaml", ONE_MACHINE.format(cpu="false").replace("processes: 1", "processes: 2") + yaml)
     command = ["accelerate", "launch", "--config_file=c.yaml", box.write("w.py", DUMP_ENV)]
@@ -133,7 +151,7 @@ def test_workers_get_all_that_accelerate_makes_of_its_yaml(box, lab, yaml):
 
 @pytest.mark.slow
 def test_a_job_with_an_accelerate_yaml_is_supervised(box):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     box.write("c.yaml", ONE_MACHINE.format(cpu="true") + "distributed_type: MULTI_CPU\nmixed_precision: bf16\n")
     worker = """
         from accelerate import Accelerator
@@ -152,7 +170,7 @@ def test_a_job_with_an_accelerate_yaml_is_supervised(box):
 
 @pytest.mark.slow
 def test_an_accelerate_that_cannot_make_the_job_says_why(box):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     command = ["accelerate", "launch", "--config_file=c.yaml", box.write("w.py", "")]
     assert "c.yaml` does not exist" in box.run(*command, status=2).err
     meeting = "num_machines: 2\nnum_processes: 4\nmachine_rank: 1\nmain_process_ip: head\nmain_process_port: 5\n"
@@ -164,7 +182,7 @@ def test_an_accelerate_that_cannot_make_the_job_says_why(box):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--hostfile theirs --num_gpus 1 --num_nodes 2"])
 def test_deepspeed_trains_as_one_job(box, lab, flags):
-    activate(box, "frameworks")
+    box.activate("frameworks")
     box.write("theirs", "a slots=8\nb slots=8\n")
     for rank, node in enumerate(
         on_two_hosts(box, lab, "--exec", "deepspeed", *flags.split(), EXAMPLES / "deepspeed_train.py")
@@ -175,7 +193,8 @@ def test_deepspeed_trains_as_one_job(box, lab, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["--exec tune run", "--exec tune run --nproc_per_node 1", "--no-python tune run"])
 def test_torchtune_trains_as_one_job(box, lab, command):
-    activate(box, "torchtune")
+    box.activate("torchtune")
     box.write("recipe.py", RECIPE)
-    first, _ = on_two_hosts(box, lab, *command.split(), "recipe.py", "--config", box.write("c.yaml", "steps: 3"))
-    assert "with 2 workers on cpu over gloo" in first.out
+    nodes = on_two_hosts(box, lab, *command.split(), "recipe.py", "--config", box.write("c.yaml", TINY_LLAMA))
+    ends = [node.out.partition(f"rank {rank} of 2: learnt True")[2].strip() for rank, node in enumerate(nodes)]
+    assert ends[0] == ends[1] != ""

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from harness import BUILD, STANDINS, is_alive, wait_until
+from harness import STANDINS, is_alive, wait_until
 from machines import give_gpus
 
 DESCRIBE = """
@@ -287,9 +287,7 @@ def test_a_hidden_change_that_a_loaded_library_has_missed_stops_the_worker(box):
 
 @pytest.fixture
 def hugging_face(box):
-    if not list(BUILD.glob("frameworks/lib/*/site-packages/datasets")):
-        pytest.skip("needs ./dev test-all")
-    box.env |= {"PATH": f"{BUILD / 'frameworks' / 'bin'}:{box.env['PATH']}", "HF_HUB_OFFLINE": 1}
+    box.activate("frameworks")
 
 
 @pytest.mark.slow

@@ -211,7 +211,8 @@ def test_in_a_real_jupyter_kernel(box):
                 kernel.interrupt_kernel()
             outputs.append("")
             while (said := client.get_iopub_msg()["content"]).get("execution_state") != "idle" or not outputs[-1]:
-                outputs[-1] += "".join(said.get(part, "") for part in ("text", "ename", "evalue")) or " " * ("code" in said)
+                shown = "".join(said.get(part, "") for part in ("text", "ename", "evalue"))
+                outputs[-1] += shown or " " * ("code" in said)
         kernel.shutdown_kernel(now=True)
         json.dump(outputs, open("outputs.json", "w"))
     """

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from clusters import slurm_says, start_slurm
-from harness import BINARY, BUILD, ROOT, TRAIN, parent_of, wait_until
+from harness import BINARY, ROOT, TRAIN, parent_of, wait_until
 from jobs import WORKER, events, signal_all, tree_of
 
 pytestmark = pytest.mark.slow
@@ -122,9 +122,9 @@ def keeper_of(worker):
 def test_one_sbatch_reaches_the_weights_of_an_unbroken_run_in_three_allocations(box, sbatch, script):
     import torch
 
-    if script != PLAIN and not (BUILD / "frameworks").exists():
-        pytest.skip("needs ./dev test-all")
-    box.env |= {"PATH": f"{BUILD / 'frameworks/bin'}:{box.env['PATH']}", "HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1}
+    if script != PLAIN:
+        box.activate("frameworks")
+    box.env["OMP_NUM_THREADS"] = 1
     box.run("--nodes=2", box.write("w.py", PACE + script), "unbroken")
     flags = ["--nodes=2", "--stop-before=70", "--requeue=5", "--events=events", "--html=job.html"]
     job = sbatch("-N2 -t2", [*flags, "w.py", "broken"]).ends_as("COMPLETED", 2)
