@@ -132,6 +132,17 @@ Async<ServerConnection> ServerLink::dial_listed(Instant deadline) {
   co_return connection;
 }
 
+Async<ServerConnection> ServerLink::dial_endpoint(Instant deadline, bool is_early_try) {
+  if (!hosting_settled_) {
+    co_await host_if_ours(deadline);
+  } else if (!is_host_ || placement_.one_machine) {
+    co_await resolve();
+  }
+  // A stranger that never answers must not hide the next port for long.
+  const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && is_early_try);
+  co_return co_await dial(is_brief ? local_greeting_time : greeting_time);
+}
+
 Async<> ServerLink::withdraw() {
   if (listing_) co_await listing_->withdraw();
 }
@@ -181,14 +192,7 @@ Async<ServerConnection> ServerLink::connect(Instant deadline) {
   auto next_notice = Clock::now() + first_notice;
   int collisions = 0;
   for (Duration pause = 5ms;; pause = std::min(2 * pause, longest_retry_pause)) {
-    if (!listing_ && !hosting_settled_) {
-      co_await host_if_ours(deadline);
-    } else if (!listing_ && (!is_host_ || placement_.one_machine)) {
-      co_await resolve();
-    }
-    // A stranger that never answers must not hide the next port for long.
-    const bool is_brief = port_was_busy_ || (!placement_.other_ports.empty() && pause < longest_retry_pause);
-    auto dialling = listing_ ? dial_listed(deadline) : dial(is_brief ? local_greeting_time : greeting_time);
+    auto dialling = listing_ ? dial_listed(deadline) : dial_endpoint(deadline, pause < longest_retry_pause);
     const auto connection = co_await std::move(dialling);
     if (connection.channel) {
       if (connection.welcome.release != GPULAUNCH_VERSION)

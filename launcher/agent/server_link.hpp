@@ -35,6 +35,7 @@ class ServerLink {
   Async<> resolve();
   void follow(Listing::Found found);
   Async<ServerConnection> dial_listed(Instant deadline);
+  Async<ServerConnection> dial_endpoint(Instant deadline, bool is_early_try);
   [[nodiscard]] std::string describe_wait() const;
   void listen();
   void host(Fd listener);

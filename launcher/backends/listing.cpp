@@ -50,7 +50,7 @@ Async<> Listing::write(std::optional<ListedServer> server, Instant deadline) {
   return backend_->compare_set(value_, server ? dump_json(*server) : "", deadline);
 }
 
-Async<std::string> Listing::attempt(Async<> work, bool refusal_is_fatal) {
+Async<std::string> Listing::attempt(Async<> work, bool refusal_is_fatal) const {
   try {
     co_await std::move(work);
   } catch (const BackendError& error) {

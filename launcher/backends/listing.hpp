@@ -53,7 +53,7 @@ class Listing {
   Async<> read_or_claim(Instant deadline);
   Async<Found> locate(ListedServer server, Instant deadline);
   // Empty, or what went wrong.
-  Async<std::string> attempt(Async<> work, bool refusal_is_fatal);
+  [[nodiscard]] Async<std::string> attempt(Async<> work, bool refusal_is_fatal) const;
   Async<> answer_doubts();
   Async<> answer_doubt();
   Async<> remove_own_entry();

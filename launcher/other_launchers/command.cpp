@@ -101,7 +101,7 @@ std::optional<LauncherCommand> recognise_launcher(const WorkerSettings& workers)
 }
 
 std::optional<std::string> LauncherCommand::value(std::string_view name) const {
-  const auto last = std::find_if(flags.rbegin(), flags.rend(), [&](const auto& flag) { return flag.name == name; });
+  const auto last = std::ranges::find(flags.rbegin(), flags.rend(), name, &LauncherFlag::name);
   return last == flags.rend() ? std::nullopt : std::optional(last->value);
 }
 

@@ -155,7 +155,8 @@ std::vector<std::size_t> order_ranks(std::vector<RankCandidate> candidates, cons
 void SegmentCount::add(const std::string& domain, int nodes) {
   auto& size = sizes_[domain];
   usable_ += ((size + nodes) / segment_ - size / segment_) * segment_;
-  if ((size += nodes) == 0) sizes_.erase(domain);
+  size += nodes;
+  if (size == 0) sizes_.erase(domain);
 }
 
 int SegmentCount::expendable(int needed) const {

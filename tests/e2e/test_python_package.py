@@ -172,7 +172,9 @@ def test_the_checks_read_the_function_as_they_would_a_script(box):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_a_caller_that_is_stopped(box, number):
-    caller = box.python(SLEEPER + "gpulaunch.run(sleep, nodes=2)")
+    # A shell starts its background jobs, and so perhaps these tests, with SIGINT ignored.
+    interruptible = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    caller = box.python(SLEEPER + interruptible + "gpulaunch.run(sleep, nodes=2)")
     workers = [box.pid("rank0"), box.pid("rank1")]
     (directory,) = (box.directory / "tmp").glob(".gpulaunch-call-*")
     assert directory.stat().st_mode & 0o777 == 0o700
