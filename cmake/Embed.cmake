@@ -9,7 +9,8 @@ namespace gpulaunch::embedded { std::string_view @name@(); }
   file(CONFIGURE OUTPUT "${stem}.cpp" @ONLY CONTENT [[
 #include "@directory@/@name@.hpp"
 asm(".pushsection .rodata\n.balign 16\n@name@_begin:\n.incbin \"@file@\"\n@name@_end:\n.popsection");
-extern "C" const char @name@_begin[], @name@_end[];
+// Hidden, or Arm code would go through the GOT, where the linker gives both labels their section's address.
+extern "C" __attribute__((visibility("hidden"))) const char @name@_begin[], @name@_end[];
 std::string_view gpulaunch::embedded::@name@() { return {@name@_begin, @name@_end}; }
 ]])
   target_sources(${target} PRIVATE "${stem}.cpp")

@@ -18,7 +18,7 @@ SEEDS = ROOT / "tests/fuzz/seeds"
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
-mkdir /dev/shm; hostname guest; ip link set lo up; /sbin/ldconfig /lib64
+mkdir /dev/shm; hostname guest; ip link set lo up; /sbin/ldconfig -f /dev/null /lib64
 export PATH=/bin HOME=/tmp
 grep -m 1 KernelPageSize /proc/self/smaps
 {command}
