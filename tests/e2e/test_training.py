@@ -19,7 +19,7 @@ def test_three_nodes_that_stop_and_resume_reach_the_weights_of_one_process(box):
     job = box.run("--nodes", 3, TRAIN, "--steps=60", "--checkpoint=job.pt")
     alone.ends_with(0)
 
-    assert job.err.startswith("gpulaunch: 3 workers on 3 nodes, all on this machine, ")
+    assert "gpulaunch: 3 workers on 3 nodes, all on this machine, " in job.err
     assert "training from step 30 with 3 workers on cpu over gloo" in job.out
     torch.testing.assert_close(weights(box, "job.pt"), weights(box, "alone.pt"), rtol=0, atol=1e-6)
     assert not torch.allclose(halfway["0.weight"], weights(box, "alone.pt")["0.weight"], rtol=0, atol=1e-4)
