@@ -13,7 +13,7 @@
 #include "launcher/placement/remote.hpp"
 #include "launcher/process/probe.hpp"
 #include "launcher/process/spawn.hpp"
-#include "launcher/report/termination_log.hpp"
+#include "launcher/report/leave_cause.hpp"
 #include "launcher/server/server_process.hpp"
 
 namespace gpulaunch {

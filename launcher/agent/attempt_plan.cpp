@@ -73,7 +73,9 @@ Command plan_hand_over(const WorkerContext& context, const fs::path& scratch) {
     throw LaunchError(exit_status::internal_error,
                       "deepspeed needs a host file, and no temporary directory is writable");
   if (!hosts.empty()) replace_file(place.host_file, hosts);
-  return node_command(context, entrypoint);
+  auto command = node_command(context, entrypoint);
+  set_place_variables(context.settings, place, entrypoint, command.env);
+  return command;
 }
 
 AttemptPlan plan_attempt(const WorkerContext& context, const Node& node, const Watching& watching) {

@@ -36,6 +36,7 @@ Listing::Listing(Loop& loop, Reaper& reaper, const BackendSettings& settings, co
       backend_(settings.file.empty() ? make_etcd_backend(loop, reaper, settings, run_id, env)
                                      : make_file_backend(loop, settings.file, run_id)),
       local_addr_(std::move(local_addr)),
+      network_id_(read_network_id()),
       answering_(loop) {}
 
 Async<> Listing::read(Instant deadline) {
@@ -62,7 +63,7 @@ Async<std::string> Listing::attempt(Async<> work, bool refusal_is_fatal) const {
 }
 
 ListedServer Listing::describe_own_server() const {
-  ListedServer server{hexadecimal(random_bytes(8)), host_name(), read_network_id(), {}, local_port(listener_)};
+  ListedServer server{hexadecimal(random_bytes(8)), host_name(), network_id_, {}, local_port(listener_)};
   auto nics = read_nics(Tree());
   std::erase_if(nics, [](const Nic& nic) { return nic.loopback || !nic.running; });
   std::ranges::stable_partition(nics, &Nic::default_route);
@@ -90,7 +91,7 @@ Async<> Listing::read_or_claim(Instant deadline) {
 
 Async<Listing::Found> Listing::locate(ListedServer server, Instant deadline) {
   Found found{followed_host_ = server.host, {}, server.port};
-  if (server.network_id == read_network_id()) {
+  if (server.network_id == network_id_) {
     found.addresses.emplace_back("127.0.0.1");
     co_return found;
   }
@@ -121,7 +122,7 @@ Async<Listing::Found> Listing::find_or_host(Instant deadline) {
 Async<> Listing::doubt(bool nobody_listens, Instant deadline) {
   if (!listed_) co_return;
   // From another host, a firewall looks the same.
-  if (nobody_listens && listed_->network_id == read_network_id()) dead_server_ = listed_->id;
+  if (nobody_listens && listed_->network_id == network_id_) dead_server_ = listed_->id;
   if (listed_->is_doubted || listed_->id == dead_server_) co_return;
   auto doubted = *listed_;
   doubted.is_doubted = true;

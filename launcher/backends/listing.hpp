@@ -62,6 +62,7 @@ class Listing {
   Loop& loop_;
   std::unique_ptr<Backend> backend_;
   std::string local_addr_;
+  std::string network_id_;
   Scope answering_;
   std::string value_;  // as last read
   std::optional<ListedServer> listed_;

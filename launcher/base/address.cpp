@@ -99,8 +99,10 @@ bool is_loopback_host(std::string_view host) { return lower(host) == "localhost"
 
 std::string short_host_name(std::string_view host) { return lower(host.substr(0, host.find_first_of(".#"))); }
 
-std::string host_and_port(std::string_view host, int port) {
-  return contains(host, ":") ? text("[{}]:{}", host, port) : text("{}:{}", host, port);
+std::string bracketed_host(std::string_view host) {
+  return contains(host, ":") ? text("[{}]", host) : std::string(host);
 }
+
+std::string host_and_port(std::string_view host, int port) { return text("{}:{}", bracketed_host(host), port); }
 
 }  // namespace gpulaunch

@@ -50,7 +50,8 @@ bool is_loopback_address(std::string_view address);
 bool is_loopback_host(std::string_view host);
 // In lower case, without its domain or the number of a node that shares it.
 std::string short_host_name(std::string_view host);
-// host:port, with brackets around an IPv6 address.
+// With brackets around an IPv6 address, so that a port can follow.
+std::string bracketed_host(std::string_view host);
 std::string host_and_port(std::string_view host, int port);
 
 }  // namespace gpulaunch

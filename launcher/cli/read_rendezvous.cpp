@@ -1,3 +1,4 @@
+#include <array>
 #include <climits>
 
 #include "launcher/base/ranges.hpp"
@@ -8,6 +9,11 @@ namespace gpulaunch {
 namespace {
 
 constexpr int default_etcd_port = 2379;
+// As the etcd and etcd-v2 backends name them.
+using KeyPair = std::array<const char*, 2>;
+constexpr KeyPair ca_keys{"cacert", "ca_cert"};
+constexpr KeyPair certificate_keys{"cert", "ssl_cert"};
+constexpr KeyPair private_key_keys{"key", "ssl_cert_key"};
 
 void read_node_count(const Lookup& given, RendezvousSettings& settings) {
   const auto* nodes = given.even_if_empty("nodes");
@@ -33,12 +39,12 @@ class RdzvConf {
   RdzvConf(const Given* conf, Strings& warnings) {
     if (conf == nullptr) return;
     // All that torchrun's own backends read.
-    const auto known = split(
+    auto known = split(
         "timeout join_timeout last_call_timeout close_timeout heartbeat_timeout read_timeout keep_alive_interval "
-        "keep_alive_max_attempt is_host store_type use_libuv rank protocol etcd_prefix cacert cert key ca_cert "
-        "ssl_cert "
-        "ssl_cert_key",
+        "keep_alive_max_attempt is_host store_type use_libuv rank protocol etcd_prefix",
         ' ');
+    for (const auto& keys : {ca_keys, certificate_keys, private_key_keys})
+      known.insert(known.end(), keys.begin(), keys.end());
     for (const auto& item : split_list(unquoted(conf->value), ',')) {
       const auto equals = item.find('=');
       const std::string key(trim(item.substr(0, equals)));
@@ -54,9 +60,9 @@ class RdzvConf {
   const Given* operator()(const std::string& key) const { return entries_.contains(key) ? &entries_.at(key) : nullptr; }
 
   // Of the first of these keys that is given.
-  [[nodiscard]] std::string value(const Strings& keys, const std::string& otherwise = "") const {
-    const auto found = std::ranges::find_if(keys, [this](const std::string& key) { return entries_.contains(key); });
-    return found == keys.end() ? otherwise : entries_.at(*found).value;
+  [[nodiscard]] std::string value(const KeyPair& keys) const {
+    const auto* found = std::ranges::find_if(keys, [this](const char* key) { return entries_.contains(key); });
+    return found == keys.end() ? "" : entries_.at(*found).value;
   }
 
  private:
@@ -82,16 +88,16 @@ std::string read_backend_name(const Given* backend) {
   return name;
 }
 
-// The two backends keep their keys in different places, to which etcd's roles may be held. Each has its own names for
-// the certificates.
+// The two backends keep their keys in different places, to which etcd's roles may be held.
 BackendSettings read_etcd(const Given* endpoint, const RdzvConf& conf, bool is_v2) {
   BackendSettings backend{.etcd = endpoint != nullptr ? to_host_port(*endpoint) : HostPort{"localhost"}};
   backend.etcd.port = backend.etcd.port.value_or(default_etcd_port);
-  backend.key_prefix = is_v2 ? "/torch/elastic/rendezvous" : conf.value({"etcd_prefix"}, "/torchelastic/p2p");
+  backend.key_prefix = is_v2 ? "/torch/elastic/rendezvous" : "/torchelastic/p2p";
+  if (const auto* prefix = conf("etcd_prefix"); prefix != nullptr && !is_v2) backend.key_prefix = prefix->value;
   if (const auto* protocol = conf("protocol")) backend.uses_tls = to_choice(*protocol, {"http", "https"}) == "https";
-  backend.ca_file = conf.value({"cacert", "ca_cert"});
-  backend.certificate_file = conf.value({"cert", "ssl_cert"});
-  backend.key_file = conf.value({"key", "ssl_cert_key"});
+  backend.ca_file = conf.value(ca_keys);
+  backend.certificate_file = conf.value(certificate_keys);
+  backend.key_file = conf.value(private_key_keys);
   return backend;
 }
 
@@ -165,24 +171,6 @@ RendezvousSettings read_rendezvous(const Lookup& given, Strings& warnings) {
   }
   check_empty_addresses(given, settings, warnings);
   return settings;
-}
-
-void read_topology(const Lookup& given, Settings& settings) {
-  auto& rendezvous = settings.rendezvous;
-  const auto* path = given("topology");
-  const auto* file = given("topology-file");
-  if (path != nullptr && file != nullptr && path->source == file->source && !is_off(*path))
-    reject(*path, "this cannot be used with --topology-file");
-  if (file != nullptr && (path == nullptr || file->source > path->source)) {
-    settings.topology_file = *file;
-  } else if (path != nullptr) {
-    rendezvous.follows_topology = !is_off(*path);
-    if (rendezvous.follows_topology) settings.topology = *path;
-  }
-  const auto* segment = given("segment");
-  if (segment != nullptr) rendezvous.segment = to_integer(*segment, 1, max_nodes_in_job);
-  if (rendezvous.segment > 1 && !rendezvous.follows_topology)
-    reject(*segment, "this cannot be used with --topology off");
 }
 
 }  // namespace gpulaunch

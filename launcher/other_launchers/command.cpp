@@ -100,6 +100,10 @@ std::optional<LauncherCommand> recognise_launcher(const WorkerSettings& workers)
   return rest.empty() ? std::nullopt : std::optional(command);
 }
 
+bool mentions_flag(const Strings& words, std::string_view name) {
+  return contains(replace_all(join(words, " "), "-", "_"), name);
+}
+
 std::optional<std::string> LauncherCommand::value(std::string_view name) const {
   const auto last = std::ranges::find(flags.rbegin(), flags.rend(), name, &LauncherFlag::name);
   return last == flags.rend() ? std::nullopt : std::optional(last->value);

@@ -36,6 +36,8 @@ struct LauncherCommand {
 };
 
 std::optional<LauncherCommand> recognise_launcher(const WorkerSettings& workers);
+// Anywhere in the words, which may hold a shell's command that we cannot parse. A dash counts as an underscore.
+bool mentions_flag(const Strings& words, std::string_view name);
 
 // A command that can be pasted into a shell.
 std::string shell_line(const Strings& words);

@@ -74,11 +74,10 @@ HandOver tell_place(const WorkerSettings& workers, const NodePlace& place) {
   if (!command) return {workers.entrypoint};
   if (command->launcher == OtherLauncher::deepspeed) return tell_deepspeed(*command, place);
   if (command->launcher == OtherLauncher::accelerate) {
-    const auto endpoint = host_and_port(place.master_addr, place.master_port);
     // It divides the processes by the machines, and each machine may have its own count.
     return {command->words(
         {text("--num_machines={}", place.nodes), text("--num_processes={}", place.nodes * place.workers),
-         text("--machine_rank={}", place.node_rank), "--main_process_ip=" + endpoint.substr(0, endpoint.rfind(':')),
+         text("--machine_rank={}", place.node_rank), "--main_process_ip=" + bracketed_host(place.master_addr),
          text("--main_process_port={}", place.master_port), "--rdzv_backend=static"})};
   }
   // Old releases know only underscores. Without an endpoint, tune would run alone.
@@ -86,6 +85,24 @@ HandOver tell_place(const WorkerSettings& workers, const NodePlace& place) {
                 "--rdzv_endpoint=" + host_and_port(place.master_addr, place.master_port)};
   if (!command->worker_count()) flags.push_back(text("--nproc_per_node={}", place.workers));
   return {command->words(flags)};
+}
+
+void set_place_variables(const WorkerSettings& workers, const NodePlace& place, const Strings& entrypoint,
+                         Environment& env) {
+  // They described our rendezvous, which is over. A gpulaunch or torchrun that the program starts gets the PET_ ones.
+  for (const auto* name :
+       {"PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "GPULAUNCH_EXEC", "GPULAUNCH_HOSTS", "GPULAUNCH_HOSTFILE"})
+    env.erase(name);
+  env["NNODES"] = env["PET_NNODES"] = std::to_string(place.nodes);
+  env["NODE_RANK"] = env["PET_NODE_RANK"] = std::to_string(place.node_rank);
+  env["MASTER_PORT"] = env["PET_MASTER_PORT"] = std::to_string(place.master_port);
+  env["MASTER_ADDR"] = place.master_addr;
+  env["PET_MASTER_ADDR"] = bracketed_host(place.master_addr);
+  // tune runs alone without it. For torchrun it would outrank an address on the command line.
+  if (place.nodes > 1 && !mentions_flag(entrypoint, "master_addr") && !mentions_flag(entrypoint, "main_process_ip"))
+    env["PET_RDZV_ENDPOINT"] = host_and_port(place.master_addr, place.master_port);
+  env["NPROC_PER_NODE"] = std::to_string(place.workers);
+  if (workers.per != WorkersPer::gpu_if_any) env["PET_NPROC_PER_NODE"] = env["NPROC_PER_NODE"];
 }
 
 }  // namespace gpulaunch

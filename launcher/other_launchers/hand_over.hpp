@@ -30,5 +30,8 @@ struct HandOver {
 
 // Once it has: the entrypoint, with this node's place among its flags. No I/O.
 HandOver tell_place(const WorkerSettings& workers, const NodePlace& place);
+// The node's place for any program, and nothing that would make it take itself for a worker.
+void set_place_variables(const WorkerSettings& workers, const NodePlace& place, const Strings& entrypoint,
+                         Environment& env);
 
 }  // namespace gpulaunch

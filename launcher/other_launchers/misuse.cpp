@@ -90,8 +90,8 @@ void refuse_misuse(const LauncherCommand& command, const WorkerSettings& workers
 }
 
 std::string doubt_shell_command(const WorkerSettings& workers, const OuterJob& job) {
+  if (!workers.exec || job.nodes == 1 || mentions_flag(workers.entrypoint, "_rank")) return "";
   const auto line = " " + join(workers.entrypoint, " ");
-  if (!workers.exec || job.nodes == 1 || contains(line, "_rank") || contains(line, "-rank")) return "";
   for (const auto* launcher : {" accelerate launch ", " deepspeed "}) {
     if (contains(line, launcher))
       return text("{} is not told this node's rank, and may run a job of its own. Put it straight after --exec",

@@ -18,7 +18,7 @@
 #include "launcher/process/keeper_link.hpp"
 #include "launcher/process/outputs.hpp"
 #include "launcher/process/reaper.hpp"
-#include "launcher/report/termination_log.hpp"
+#include "launcher/report/leave_cause.hpp"
 
 namespace gpulaunch {
 namespace {

@@ -5,7 +5,7 @@
 #include "launcher/report/console_view.hpp"
 #include "launcher/report/html_report.hpp"
 #include "launcher/report/json_report.hpp"
-#include "launcher/report/termination_log.hpp"
+#include "launcher/report/leave_cause.hpp"
 #include "launcher/report/text_report.hpp"
 #include "launcher/slurm/job_record.hpp"
 

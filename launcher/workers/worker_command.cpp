@@ -117,23 +117,6 @@ Command worker_command(const WorkerContext& context, int worker) {
 
 Command node_command(const WorkerContext& context, const Strings& entrypoint) {
   auto env = context.env;
-  // They described our rendezvous, which is over. A gpulaunch or torchrun that the program starts gets the PET_ ones.
-  for (const auto* name :
-       {"PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "GPULAUNCH_EXEC", "GPULAUNCH_HOSTS", "GPULAUNCH_HOSTFILE"})
-    env.erase(name);
-  for (const auto& [name, value] : Environment{{"NNODES", std::to_string(context.place.nodes)},
-                                               {"NODE_RANK", std::to_string(context.place.node_rank)},
-                                               {"MASTER_ADDR", context.master_addr},
-                                               {"MASTER_PORT", std::to_string(context.master_port)}}) {
-    env[name] = env["PET_" + name] = value;
-  }
-  if (contains(context.master_addr, ":")) env["PET_MASTER_ADDR"] = text("[{}]", context.master_addr);
-  // tune runs alone without it. For torchrun it would outrank an address on the command line.
-  const auto line = replace_all(join(entrypoint, " "), "-", "_");
-  if (context.place.nodes > 1 && !contains(line, "master_addr") && !contains(line, "main_process_ip"))
-    env["PET_RDZV_ENDPOINT"] = host_and_port(context.master_addr, context.master_port);
-  env["NPROC_PER_NODE"] = std::to_string(context.workers);
-  if (context.settings.per != WorkersPer::gpu_if_any) env["PET_NPROC_PER_NODE"] = env["NPROC_PER_NODE"];
   if (!context.jax_coordinator.empty()) env.emplace("JAX_COORDINATOR_ADDRESS", context.jax_coordinator);
   return {entrypoint_argv(context, entrypoint), std::move(env)};
 }

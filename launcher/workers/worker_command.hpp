@@ -36,7 +36,7 @@ bool torch_is_older_than(const Inventory& inventory, std::string_view version);
 // What is the same for every worker and attempt.
 Environment shared_environment(Environment env, const Inventory& inventory, int workers_on_machine);
 Command worker_command(const WorkerContext& context, int worker);
-// For --exec: the node's place, and nothing that would make the program take itself for a worker.
+// For --exec: none of a worker's variables.
 Command node_command(const WorkerContext& context, const Strings& entrypoint);
 
 // Replaces $name and ${name}. Any other $, and $$, stay as they are.

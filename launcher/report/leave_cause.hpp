@@ -1,3 +1,4 @@
+// Leaves the cause of a failure for a starter that reads no console: the kubelet, or a Python program.
 #pragma once
 
 #include <fcntl.h>
