@@ -1,8 +1,10 @@
 """Test hosts on an InfiniBand fabric that the stand-in libibverbs and NCCL both see."""
 
-from harness import STANDINS
+from harness import STANDINS, variables
 from machines import SMALL
 from trees import Tree
+
+WITHOUT_IPC_LOCK = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
 
 
 def fabric(box, lab, *layouts, env=None):
@@ -23,3 +25,7 @@ def fabric(box, lab, *layouts, env=None):
         "UCX_MODULES": "^ib,rdmacm",
     } | (env or {})
     return hosts
+
+
+def port_lists(reports):
+    return [variables(report).get("NCCL_IB_HCA") for report in reports]
