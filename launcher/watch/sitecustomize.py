@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Out of the way of a script that closes every descriptor, and opens its own files under the same numbers.
 LOWEST_DESCRIPTOR = 200
+# Only wakes the thread.
+NO_QUESTION = b"."
 
 
 def open_aside(path: str, flags: int) -> int:
@@ -73,8 +75,8 @@ class Witness:
         self.files: dict[str, dict[str, Any]] = {}
         self.counter: Any = None
         self.progress: object = None
-        self.has_started = False
-        self.in_torch = allocate_lock()
+        self.has_started = self.is_leaving = False
+        self.serving = allocate_lock()
 
     def find_spec(self, name: str, _path: object = None, _target: object = None) -> None:
         if name != "torch":
@@ -122,31 +124,42 @@ class Witness:
     def answer(self, question: bytes) -> None:
         if b"s" in question:
             faulthandler.dump_traceback(self.stacks)
-        if question.strip(b"s"):
+        if question.strip(b"s" + NO_QUESTION):
             frame = sys._current_frames().get(self.main_thread)
             answer = self.ask("whereabouts", "describe", self.given, self.main_thread, frame, b"c" in question)
             leave_note(self.stem + ".answer", self.to_json(answer))
 
     def serve(self, pipe: int) -> None:
-        try:
-            identity = os.fstat(pipe)
-            while True:
-                is_asked = self.questions.poll(500)
-                if not os.path.samestat(os.fstat(pipe), identity):
-                    return
-                with self.in_torch:
+        with self.serving:
+            try:
+                identity = os.fstat(pipe)
+                while True:
+                    is_asked = self.questions.poll(500)
+                    if self.is_leaving or not os.path.samestat(os.fstat(pipe), identity):
+                        return
                     if is_asked:
                         self.answer(os.read(pipe, 64))
                     try:
                         self.count()
                     except Exception:  # a full disk may have room again later
                         continue
-        except Exception:
-            return
+            except Exception:
+                return
+
+    def end_thread(self) -> bool:
+        """Python ends a thread that outlives it by unwinding, which aborts inside torch. Even an idle one gets there,
+        when it happens to collect the script's garbage."""
+        self.is_leaving = True
+        try:
+            # By its name, since the script may have closed our descriptor.
+            with open(os.open(self.stem + ".ask", os.O_RDWR | os.O_NONBLOCK), "wb", 0) as pipe:
+                pipe.write(NO_QUESTION)
+        except OSError:
+            pass
+        return self.serving.acquire(timeout=2)
 
     def take_leave(self) -> None:
-        """Python ends a thread that outlives it by unwinding, which aborts inside torch. So the lock is kept."""
-        if os.getpid() != self.pid or not self.in_torch.acquire(timeout=2):
+        if os.getpid() != self.pid or not self.end_thread():
             return
         try:
             last = self.ask("whereabouts", "describe_exit", self.given, self.main_thread)

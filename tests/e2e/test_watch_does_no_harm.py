@@ -191,3 +191,27 @@ def test_it_stays_out_of_a_cramped_container(box, lab, mount, words):
     box.pid("0.1")
     wait_until(lambda: words in box.run("status", on=host).out, words, 30)
     finish(box, job)
+
+
+def test_the_hook_frees_nothing_of_torchs_while_python_ends(box):
+    body = """
+        import atexit, gc
+
+        class Garbage:
+            def __del__(self, main=os.getpid(), thread=__import__("threading").get_native_id):
+                while thread() != main:
+                    self.matrix @ self.matrix
+
+        @atexit.register
+        def leave_garbage_to_the_next_thread_that_allocates():
+            garbage = Garbage()
+            garbage.matrix, garbage.cycle = torch.ones(200, 200), garbage
+            del garbage
+            gc.set_threshold(1)
+            time.sleep(1)
+
+        import torch
+        gc.set_threshold(10**9)
+        gc.collect()
+    """
+    box.run("--preload=off", box.script(body))
