@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, as DDP would, it holds the process group for good
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -108,6 +109,8 @@ def main() -> None:
             say(f"step {step}: loss {loss:.5f}{', saved' if args.checkpoint else ''}")
 
     say(f"{'stopped' if stop else 'finished'} at step {step}")
+    # Gloo's threads end with the group's last user. One that outlives Python can abort the worker.
+    del parallel
     dist.destroy_process_group()
 
 

@@ -25,6 +25,16 @@ def test_three_nodes_that_stop_and_resume_reach_the_weights_of_one_process(box):
     assert not torch.allclose(halfway["0.weight"], weights(box, "alone.pt")["0.weight"], rtol=0, atol=1e-4)
 
 
+def test_the_example_ends_gloos_threads_before_python_ends(box):
+    body = f"""
+        import runpy
+        runpy.run_path({str(TRAIN)!r}, run_name="__main__")
+        time.sleep(1)  # the kernel lists a thread for a moment after its join
+        assert not [name for name in pathlib.Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+    """
+    assert "over gloo" in box.run("--nodes=2", box.script(body), "--steps=2", env={"CUDA_VISIBLE_DEVICES": ""}).out
+
+
 def test_the_example_saves_on_sigusr1_and_stops_cleanly_on_sigterm(box):
     job = box.start("--nodes", 2, TRAIN, "--steps=1000000", "--every=1000000", "--checkpoint=job.pt")
     job.wait_for("training from step 0").send(signal.SIGUSR1)
