@@ -46,12 +46,14 @@ def test_the_example_saves_on_sigusr1_and_stops_cleanly_on_sigterm(box):
 def test_training_leaves_the_slow_default_network_for_the_fast_one(box, lab):
     pods = lab.case_a()
     flags = ["--nodes=3", "--rdzv-endpoint=10.1.0.1:29400"]
-    for node in [box.start(*flags, TRAIN, "--width=512", "--steps=40", on=pod) for pod in pods]:
+    # On busy cores a probe takes its longest samples, 16 MB from each pod. The training must outweigh even those.
+    steps = 240
+    for node in [box.start(*flags, TRAIN, "--width=512", f"--steps={steps}", on=pod) for pod in pods]:
         node.ends_with(0)
 
     # Everything counts, the launcher's own measurements too.
     slow, fast = (sum(pod.sent_bytes(interface) for pod in pods) for interface in ("eth0", "net1"))
     print(f"eth0 {slow} bytes, net1 {fast} bytes: {fast / (slow + fast):.2%}")
-    gradients = 40 * 512 * 512 * 4
+    gradients = steps * 512 * 512 * 4
     assert fast > 3 * gradients
     assert fast / (slow + fast) > 0.95
