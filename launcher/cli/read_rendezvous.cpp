@@ -1,4 +1,3 @@
-#include <array>
 #include <climits>
 
 #include "launcher/base/ranges.hpp"
@@ -10,10 +9,9 @@ namespace {
 
 constexpr int default_etcd_port = 2379;
 // As the etcd and etcd-v2 backends name them.
-using KeyPair = std::array<const char*, 2>;
-constexpr KeyPair ca_keys{"cacert", "ca_cert"};
-constexpr KeyPair certificate_keys{"cert", "ssl_cert"};
-constexpr KeyPair private_key_keys{"key", "ssl_cert_key"};
+constexpr const char* ca_keys = "cacert ca_cert";
+constexpr const char* certificate_keys = "cert ssl_cert";
+constexpr const char* private_key_keys = "key ssl_cert_key";
 
 void read_node_count(const Lookup& given, RendezvousSettings& settings) {
   const auto* nodes = given.even_if_empty("nodes");
@@ -43,8 +41,7 @@ class RdzvConf {
         "timeout join_timeout last_call_timeout close_timeout heartbeat_timeout read_timeout keep_alive_interval "
         "keep_alive_max_attempt is_host store_type use_libuv rank protocol etcd_prefix",
         ' ');
-    for (const auto& keys : {ca_keys, certificate_keys, private_key_keys})
-      known.insert(known.end(), keys.begin(), keys.end());
+    for (const auto* keys : {ca_keys, certificate_keys, private_key_keys}) append(known, split(keys, ' '));
     for (const auto& item : split_list(unquoted(conf->value), ',')) {
       const auto equals = item.find('=');
       const std::string key(trim(item.substr(0, equals)));
@@ -59,10 +56,12 @@ class RdzvConf {
   // Null when not given.
   const Given* operator()(const std::string& key) const { return entries_.contains(key) ? &entries_.at(key) : nullptr; }
 
-  // Of the first of these keys that is given.
-  [[nodiscard]] std::string value(const KeyPair& keys) const {
-    const auto* found = std::ranges::find_if(keys, [this](const char* key) { return entries_.contains(key); });
-    return found == keys.end() ? "" : entries_.at(*found).value;
+  // Of the first that is given, among keys with spaces between them.
+  [[nodiscard]] std::string value(std::string_view keys, const std::string& otherwise = "") const {
+    for (const auto& key : split(keys, ' ')) {
+      if (entries_.contains(key)) return entries_.at(key).value;
+    }
+    return otherwise;
   }
 
  private:
@@ -92,8 +91,7 @@ std::string read_backend_name(const Given* backend) {
 BackendSettings read_etcd(const Given* endpoint, const RdzvConf& conf, bool is_v2) {
   BackendSettings backend{.etcd = endpoint != nullptr ? to_host_port(*endpoint) : HostPort{"localhost"}};
   backend.etcd.port = backend.etcd.port.value_or(default_etcd_port);
-  backend.key_prefix = is_v2 ? "/torch/elastic/rendezvous" : "/torchelastic/p2p";
-  if (const auto* prefix = conf("etcd_prefix"); prefix != nullptr && !is_v2) backend.key_prefix = prefix->value;
+  backend.key_prefix = is_v2 ? "/torch/elastic/rendezvous" : conf.value("etcd_prefix", "/torchelastic/p2p");
   if (const auto* protocol = conf("protocol")) backend.uses_tls = to_choice(*protocol, {"http", "https"}) == "https";
   backend.ca_file = conf.value(ca_keys);
   backend.certificate_file = conf.value(certificate_keys);
