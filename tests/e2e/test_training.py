@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from harness import TRAIN
+from harness import TRAIN, wait_until
 
 
 def weights(box, name):
@@ -48,12 +48,16 @@ def test_training_leaves_the_slow_default_network_for_the_fast_one(box, lab):
     flags = ["--nodes=3", "--rdzv-endpoint=10.1.0.1:29400"]
     # On busy cores a probe takes its longest samples, 16 MB from each pod. The training must outweigh even those.
     steps = 240
-    for node in [box.start(*flags, TRAIN, "--width=512", f"--steps={steps}", on=pod) for pod in pods]:
+    nodes = [box.start(*flags, TRAIN, "--width=512", f"--steps={steps}", on=pod) for pod in pods]
+    wait_until(lambda: any("training from step 0" in node.out for node in nodes), "the first step")
+    probed = sum(pod.sent_bytes("eth0") for pod in pods)
+    for node in nodes:
         node.ends_with(0)
 
     # Everything counts, the launcher's own measurements too.
     slow, fast = (sum(pod.sent_bytes(interface) for pod in pods) for interface in ("eth0", "net1"))
-    print(f"eth0 {slow} bytes, net1 {fast} bytes: {fast / (slow + fast):.2%}")
-    gradients = steps * 512 * 512 * 4
-    assert fast > 3 * gradients
+    print(f"eth0 {slow} bytes, {slow - probed} while training; net1 {fast} bytes: {fast / (slow + fast):.2%}")
+    gradient = 512 * 512 * 4
+    assert slow - probed < gradient
+    assert fast > 3 * steps * gradient
     assert fast / (slow + fast) > 0.95
