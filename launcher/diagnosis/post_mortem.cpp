@@ -33,6 +33,9 @@ bool is_noise(std::string_view line) {
          (line.starts_with("[E") && contains(line, "ProcessGroupNCCL") && contains(line, " dump"));
 }
 
+// "... thread: [0,0,0] Assertion `index < size` failed."
+bool is_kernels_assertion(std::string_view line) { return contains(line, "] Assertion `"); }
+
 // Without colours, overdrawn progress bars and the "[rank3]: " that torch puts before tracebacks.
 std::string plain_line(std::string line) {
   line.erase(line.find_last_not_of('\r') + 1);
@@ -71,6 +74,8 @@ Strings readable_lines(std::string_view output) {
   Strings lines;
   for (auto& line : without_boxes(collect(split(output, '\n'), plain_line))) {
     line.erase(line.find_last_not_of("\r ") + 1);
+    // Each GPU thread prints its own, and some come after the traceback. The first may have been cut.
+    if (!lines.empty() && is_kernels_assertion(lines.back()) && is_kernels_assertion(line)) lines.pop_back();
     if (!trim(line).empty() && !is_noise(line)) lines.push_back(line.substr(0, max_line));
   }
   return lines;

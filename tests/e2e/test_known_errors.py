@@ -55,6 +55,26 @@ def test_two_workers_on_the_one_real_gpu(box, one_real_gpu, device, ranks):
     assert box.read_json("report.json")["failure"]["rank"] in ranks
 
 
+@pytest.mark.parametrize(("before", "after"), [(224, 0), (224, 32), (0, 32), (32, 4000)])
+def test_a_kernels_assertions_may_come_on_either_side_of_the_traceback(box, before, after):
+    # As torch 2.11 prints it.
+    assertion = (
+        "/pytorch/aten/src/ATen/native/cuda/IndexKernelUtils.cu:16: vectorized_gather_kernel: block: [27,0,0], thread: "
+        '[{},0,0] Assertion `ind >=0 && ind < ind_dim_size && "vectorized gather kernel index out of bounds"` failed.'
+    )
+    body = f"""
+        import atexit
+        def fail_in(threads): sys.stderr.writelines({assertion!r}.format(thread) + "\\n" for thread in range(threads))
+        fail_in({before}); atexit.register(fail_in, {after})
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    """
+    job, diagnosis = diagnose(box, body)
+    (quoted,) = diagnosis["evidence"]
+    assert (diagnosis["id"], quoted in map(assertion.format, range(4000))) == ("cuda.device_assert", True)
+    # So many leave no traceback in the end of the output that is kept.
+    assert ("gpulaunch:   | RuntimeError: CUDA error" in job.err) == (after < 4000)
+
+
 @pytest.mark.gpu
 def test_a_real_device_side_assert_is_shown_with_its_assertion(box, one_real_gpu):
     body = """
