@@ -19,6 +19,9 @@
 namespace gpulaunch::profiler {
 namespace {
 
+// Set in the handle of a call that a CUDA graph captures, and of its group.
+constexpr std::intptr_t captured_bit = 1;
+
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables): NCCL passes no context with a handle
 Ring* mapped = nullptr;
 std::atomic<int*> event_mask = nullptr;
@@ -123,6 +126,9 @@ std::uint64_t enter(const Communicator& communicator, const char* function, std:
   // Version 4 has no event for the call itself, and gives the group.
   const auto called = reinterpret_cast<std::intptr_t>(parent);
   entry.enqueued = called > 0 ? called : host_time();
+  // NCCL finds a kernel's times by counting kernels, and miscounts for good once it launches a call of another kind
+  // than the communicator's last: captured, or not. It then gives other kernels' times (SaveProxyProfiler, proxy.cc).
+  if (called > 0 && ((called & captured_bit) != 0) != communicator.last_call_was_captured) mapped->has_wrong_times = 1;
   entry.peer_offset = peer - communicator.rank;
   entry.communicator = &communicator - mapped->communicators.data();
   entry.operation = operation_of(function);
@@ -147,7 +153,7 @@ template <class Type>
 int start_event(void* context, void** handle, const Descriptor<Type>* event) {
   *handle = nullptr;
   if (context == nullptr) return 0;
-  const auto& communicator = *static_cast<Communicator*>(context);
+  auto& communicator = *static_cast<Communicator*>(context);
   const std::uint64_t type = event->type;
   std::uintptr_t ticket = 0;
   if (type == collective_event) {
@@ -160,12 +166,15 @@ int start_event(void* context, void** handle, const Descriptor<Type>* event) {
   } else if (type == kernel_event && start_kernel(event->parent, event->kernel.start)) {
     ticket = reinterpret_cast<std::uintptr_t>(event->parent);
   } else if (type == collective_call_event || type == transfer_call_event) {
+    const auto captured = reinterpret_cast<std::intptr_t>(event->parent) & captured_bit;
+    communicator.last_call_was_captured = captured != 0;
     // NCCL may report the collective later, from a callback on its stream. This handle comes back as its parent.
-    ticket = host_time();
+    ticket = (host_time() & ~captured_bit) | captured;
   } else if (type == group_event) {
     // Without one, 2.27 reports no collective, and a graph's replays are not counted.
     ticket = UINTPTR_MAX;
   } else if (type == group_call_event && event->is_captured) {
+    ticket = captured_bit;
     mapped->has_graphs = 1;
     // Timing would add a host callback to each collective of the graph. Across nodes, they have one anyway.
     if (communicator.is_on_one_node && !mapped->times_local_graphs) withdraw(Withdrawal::cuda_graph);

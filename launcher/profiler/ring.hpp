@@ -20,6 +20,7 @@ struct Communicator {
   std::int32_t rank;
   bool is_on_one_node;
   std::atomic<bool> is_open;
+  std::atomic<bool> last_call_was_captured;
 };
 
 // Times are nanoseconds: of CLOCK_MONOTONIC, or of the GPU's own timer.
@@ -49,6 +50,7 @@ struct Ring {
 
   std::atomic<Withdrawal> withdrawal;
   std::atomic<std::uint8_t> has_graphs;
+  std::atomic<std::uint8_t> has_wrong_times;
   std::atomic<std::uint32_t> opened;
   std::atomic<std::uint32_t> open;
   std::atomic<std::uint64_t> tickets;

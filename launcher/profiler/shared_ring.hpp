@@ -46,6 +46,8 @@ class SharedRing {
   [[nodiscard]] std::uint64_t calls() const { return ring_->tickets; }
   [[nodiscard]] profiler::Withdrawal withdrawal() const { return ring_->withdrawal; }
   [[nodiscard]] bool has_graphs() const { return ring_->has_graphs != 0; }
+  // Its calls are still counted right.
+  [[nodiscard]] bool has_wrong_times() const { return ring_->has_wrong_times != 0; }
   [[nodiscard]] std::vector<GroupId> groups() const;
   // Those that have ended since the last time.
   NewCalls take_calls();

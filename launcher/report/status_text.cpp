@@ -16,7 +16,7 @@ Strings describe_watch(const message::JobView& job) {
   for (const auto& node : job.nodes) hosts_by_reason[node.why_no_profiler].push_back(node.host);
   hosts_by_reason.erase("");
   for (const auto& [reason, hosts] : hosts_by_reason) {
-    lines.push_back(text("The NCCL profiler is not in use{}: {}",
+    lines.push_back(text("The NCCL profiler times nothing{}: {}",
                          hosts.size() == job.nodes.size() ? "" : " on " + abbreviate(hosts, 4), reason));
   }
   return lines;

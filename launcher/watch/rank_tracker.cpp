@@ -105,6 +105,7 @@ RankSummary RankTracker::look(const WatchedWorker& worker) {
   if (std::exchange(summary_.source, source) != source) meter_ = {};
   const auto fresh = is_profiled() ? ring_->take_calls() : take_hooks_calls(progress);
   meter_.add(fresh);
+  if (is_profiled() && ring_->has_wrong_times()) meter_ = {};
 
   const auto activity = progress.count + (ring_ ? ring_->calls() : 0);
   const auto pending = progress.pending ? std::optional(progress.pending->id) : std::nullopt;

@@ -135,6 +135,10 @@ void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
 std::string WorkerWatch::why_no_profiler() const {
   for (const auto& [rank, ring] : rings_) {
     if (auto why = describe_withdrawal(ring->withdrawal()); !why.empty()) return why;
+    if (ring->has_wrong_times()) {
+      return "NCCL mistimes a process group that is used both in a CUDA graph and outside it; "
+             "give the graph a group of its own";
+    }
   }
   if (!plan_.has_gpus || plan_.world_size == 1 || plan_.level == WatchLevel::off || !rings_.empty()) return "";
   return plan_.profiler.library.empty() ? plan_.profiler.obstacle : "its shared memory could not be made";

@@ -63,6 +63,16 @@ def test_the_same_over_nccl(box, whole_gpu, kind, where):
     assert " MHz" in words
 
 
+@pytest.mark.gpu
+def test_ranks_are_not_compared_by_times_that_nccl_gets_wrong(box, one_real_gpu):
+    job = start_training(box, 3, "mixed_graphs")
+    wait_until(lambda: all(rank["collectives"] > 120 for rank in job_status(box)["ranks"]), "a whole window of steps")
+    assert {(rank["source"], rank["step_seconds"]) for rank in job_status(box)["ranks"]} == {("nccl_profiler", None)}
+    assert "give the graph a group of its own" in box.run("status").out
+    finish(box, job)
+    assert observations(box) == []
+
+
 def check_that_the_sleeper_is_named_and_the_job_goes_on(box, **options):
     job = start_training(box, 3, "ddp", **options)
     box.write("sleep.1", "")

@@ -137,7 +137,7 @@ def why_no_profiler(box, *flags, **options):
     job = box.start(*flags, "--nproc-per-node=2", script, **options)
     wait_until(lambda: box.exists("env.0.json") or not job.running, "the workers")
     reason = wait_until(lambda: job_status(box)["nodes"][0]["why_no_profiler"], "the reason")
-    assert f"The NCCL profiler is not in use: {reason}" in box.run("status").out
+    assert f"The NCCL profiler times nothing: {reason}" in box.run("status").out
     finish(box, job)
     assert "GPULAUNCH_WATCH_RING" not in box.worker_env(0)
     assert "warning" not in job.err

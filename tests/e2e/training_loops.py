@@ -144,12 +144,21 @@ def evaluates():
 
 
 def graphs():
+    return replay(dist.new_group())
+
+
+def mixed_graphs():
+    """The graph shares its group with the loop's own all-reduce."""
+    return replay(dist.group.WORLD)
+
+
+def replay(group):
     """The same step twice, since a slow GPU is slow inside a graph."""
 
     def whole_step(pause):
         work(pause)
         gradients = torch.autograd.grad(layers(batch).square().mean(), list(layers.parameters()))
-        dist.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]))
+        dist.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]), group=group)
 
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         whole_step(options.pause)
@@ -169,7 +178,7 @@ def slowness(where):
 def delay(times):
     if share := slowness("host"):
         time.sleep(statistics.median(times[10:30]) * share)
-    if (share := slowness("gpu")) and options.kind != "graphs":
+    if (share := slowness("gpu")) and not options.kind.endswith("graphs"):
         work(statistics.median(times[10:30]) * share)
 
 

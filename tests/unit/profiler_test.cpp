@@ -36,8 +36,12 @@ class Communicator {
     return one_for_the_process;
   }
 
-  void* all_reduce(std::uint64_t sequence) {
-    void* call = is_old_ ? start(1, {}) : start(512, {});
+  void* all_reduce(std::uint64_t sequence) { return launch(is_old_ ? start(1, {}) : call(false), sequence); }
+  // A captured call is launched at each replay.
+  void* call(bool is_captured) {
+    return start(512, {{8, address(start(256, {{24, is_captured}}))}, {64, is_captured}});
+  }
+  void* launch(void* call, std::uint64_t sequence) {
     return start(
         2, {{8, address(call)}, {24, sequence}, {32, address("AllReduce")}, {56, 1000}, {72, address("ncclBfloat16")}});
   }
@@ -45,7 +49,6 @@ class Communicator {
     return start(4, {{24, address("Recv")}, {40, address("ncclFloat32")}, {48, 10}, {56, peer}});
   }
   void* start_channel(void* call, std::uint64_t time) { return start(64, {{8, address(call)}, {32, time}}); }
-  void begin_captured_group() { start(256, {{24, 1}}); }
   void run(void* call, std::uint64_t nanoseconds) {
     const std::uint64_t end = 5000 + nanoseconds;
     for (void* channel : {start_channel(call, 5000), start_channel(call, 5001)}) {
@@ -62,12 +65,12 @@ class Communicator {
     std::array<std::uint64_t, 16> words{type | (is_old_ ? 0xabcdef00 : 0)};
     for (const auto& [offset, value] : fields) words.at(offset / 8) = value;
     void* handle = nullptr;
-    const auto call = [&]<class Type, class Init>(const profiler::Interface<Type, Init>& plugin) {
+    const auto send = [&]<class Type, class Init>(const profiler::Interface<Type, Init>& plugin) {
       profiler::Descriptor<Type> descriptor{};
       std::memcpy(&descriptor, words.data(), sizeof descriptor);
       plugin.start_event(context_, &handle, &descriptor);
     };
-    is_old_ ? call(profiler::ncclProfiler_v4) : call(profiler::ncclProfiler_v5);
+    is_old_ ? send(profiler::ncclProfiler_v4) : send(profiler::ncclProfiler_v5);
     return handle;
   }
 
@@ -169,13 +172,36 @@ TEST_CASE("the profiler turns NCCL's events off where they could do harm") {
       }
     };
   };
-  const auto capture = [](int nodes) { return [=] { Communicator(5, nodes).begin_captured_group(); }; };
+  const auto capture = [](int nodes) { return [=] { Communicator(5, nodes).call(true); }; };
   CHECK(outcome(ProfiledWorker({.nccl_version = 22809, .most_communicators = 2}), open(1, false)) == other_nccl);
   CHECK(outcome(ProfiledWorker(), open(3, false)) == communicators);
   CHECK(outcome(ProfiledWorker(), open(3, true)) == none);
   CHECK(outcome(ProfiledWorker(), capture(1)) == cuda_graph);
   CHECK(outcome(ProfiledWorker(), capture(2)) == none);
   CHECK(outcome(ProfiledWorker({.most_communicators = 2}, true), capture(1)) == none);
+}
+
+TEST_CASE("times are known to be wrong once a graph is replayed after an ordinary call on its communicator") {
+  // c captures a graph and r replays it. e is an ordinary call on its communicator, and o one on another.
+  const auto has_wrong_times = [](std::string_view steps) {
+    const ProfiledWorker worker;
+    worker.run([&] {
+      Communicator nccl;
+      Communicator other;
+      void* graph = nullptr;
+      for (const char step : steps) {
+        if (step == 'c') {
+          graph = nccl.call(true);
+        } else {
+          nccl.run(step == 'r' ? nccl.launch(graph, 0) : (step == 'e' ? nccl : other).all_reduce(0), 100);
+        }
+      }
+    });
+    CHECK(std::cmp_equal(worker.ring.calls(), std::ssize(steps) - std::ranges::count(steps, 'c')));
+    return worker.ring.has_wrong_times();
+  };
+  for (const std::string_view steps : {"eee", "ecrrr", "ecroror", "ececrr", "ecrree"}) CHECK(!has_wrong_times(steps));
+  for (const std::string_view steps : {"ecer", "ecrer", "ecrercr"}) CHECK(has_wrong_times(steps));
 }
 
 TEST_CASE("without its ring the profiler asks for nothing, and takes every event") {
