@@ -138,7 +138,12 @@ class Agent {
                        [this] { return node_metrics(reporter_.state(), session_.membership()); });
     host_memory_.start_reading();
     co_await link_.host_if_ours(join_deadline);
+    const auto survey_start = Clock::now();
     co_await node_.survey();
+    // The server may have given up meanwhile, which would look like a fault of the network.
+    if (const double seconds = to_seconds(Clock::now() - survey_start); seconds >= setup_.rendezvous.join_seconds)
+      log::warn(
+          text("reading this node's devices and software took {:.1f} s, which is all of --join-timeout", seconds));
     co_await host_memory_.settle();
     if (const auto problem = node_.problem()) {
       if (!placement_.one_machine) log::error(problem->message);

@@ -1,9 +1,11 @@
 """How nodes find each other, and how those that do not belong are turned away."""
 
+import re
 import signal
 import socket
 import struct
 import subprocess
+import sys
 
 import pytest
 
@@ -46,6 +48,12 @@ def test_a_job_that_never_forms_ends_with_who_was_missing(box):
         assert "the job did not form within 4 s. 2 of 3 nodes are here" in node.err
     alone = box.static_node(1, 2, free_port(), "--rdzv-conf=timeout=0.5", "--no-python", "true").ends_with(75)
     assert "connection refused" in alone.err
+
+
+def test_a_node_that_is_too_slow_to_join_says_so(box):
+    python = box.write("slow/python", f'#!/bin/sh\nsleep 2; exec {sys.executable} "$@"')
+    node = box.static_node(0, 2, free_port(), "--join-timeout=1", box.write("w.py", ""), env={"PYTHON_EXEC": python})
+    assert re.search(r"devices and software took [\d.]+ s, which is all of --join-timeout", node.ends_with(75).err)
 
 
 def test_the_wait_for_a_late_endpoint_is_not_cut_short_by_read_timeout(box):
