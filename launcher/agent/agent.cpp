@@ -8,6 +8,7 @@
 #include "launcher/agent/requeue.hpp"
 #include "launcher/agent/server_link.hpp"
 #include "launcher/agent/time_limit.hpp"
+#include "launcher/base/durations.hpp"
 #include "launcher/checks/leadership.hpp"
 #include "launcher/process/keeper_link.hpp"
 #include "launcher/process/stop_signals.hpp"
@@ -142,8 +143,8 @@ class Agent {
     co_await node_.survey();
     // The server may have given up meanwhile, which would look like a fault of the network.
     if (const double seconds = to_seconds(Clock::now() - survey_start); seconds >= setup_.rendezvous.join_seconds)
-      log::warn(
-          text("reading this node's devices and software took {:.1f} s, which is all of --join-timeout", seconds));
+      log::warn(text("reading this node's devices and software took {}, which is all of --join-timeout",
+                     describe_duration(seconds)));
     co_await host_memory_.settle();
     if (const auto problem = node_.problem()) {
       if (!placement_.one_machine) log::error(problem->message);

@@ -102,10 +102,10 @@ RankSummary RankTracker::look(const WatchedWorker& worker) {
   const auto source = is_profiled()       ? WatchSource::nccl_profiler
                       : progress.pid != 0 ? WatchSource::python_hook
                                           : WatchSource::none;
-  if (std::exchange(summary_.source, source) != source) meter_ = {};
   const auto fresh = is_profiled() ? ring_->take_calls() : take_hooks_calls(progress);
-  meter_.add(fresh);
-  if (is_profiled() && ring_->has_wrong_times()) meter_ = {};
+  const bool has_wrong_times = is_profiled() && ring_->has_wrong_times();
+  if (std::exchange(summary_.source, source) != source || has_wrong_times) meter_ = {};
+  if (!has_wrong_times) meter_.add(fresh);
 
   const auto activity = progress.count + (ring_ ? ring_->calls() : 0);
   const auto pending = progress.pending ? std::optional(progress.pending->id) : std::nullopt;

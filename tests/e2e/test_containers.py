@@ -31,7 +31,8 @@ def test_three_containers_train_on_the_fast_network_and_checkpoint_when_stopped(
         podman.container(f"c{number}", pod, "--nodes=3", *JOB, *["python"] * (number == 1), *training, flags=flags)
         for number, pod in enumerate(pods)
     ]
-    nodes[0].wait_for("step 40:")
+    # The training must outweigh the probes' longest samples, which busy cores bring about.
+    nodes[0].wait_for("step 240:")
     podman.run("stop", "--time=60", "c2")
     for node in nodes:
         node.ends_with(143)

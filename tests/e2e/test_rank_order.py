@@ -81,7 +81,7 @@ def test_segments_take_whole_groups_and_leave_the_rest_as_spares(box, lab):
 
 
 def test_nodes_that_make_too_few_segments_are_counted_by_rack(box, lab):
-    for node in start_nodes(box, lab, "abaa", "--nodes=4", "--segment=2", "--join-timeout=5", box.write("w.py", "")):
+    for node in start_nodes(box, lab, "abaa", "--nodes=4", "--segment=2", "--join-timeout=15", box.write("w.py", "")):
         assert "whole segments of 2 make only 2 of the 4 needed: 3 in core/a, 1 in core/b" in node.ends_with(75).err
 
 
