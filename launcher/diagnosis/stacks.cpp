@@ -23,6 +23,7 @@ Frames frames_of_thread(std::string_view dump, std::string_view heading) {
   }
   const auto is_ours = [](const Frame& frame) { return frame.file.ends_with(" preload_worker>"); };
   frames.erase(std::ranges::find_if(frames, is_ours), frames.end());
+  std::erase_if(frames, [](const Frame& frame) { return frame.function == "dump_stacks_for_gpulaunch"; });
   return reversed(frames);
 }
 

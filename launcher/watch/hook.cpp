@@ -1,6 +1,7 @@
 #include "launcher/watch/hook.hpp"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 
 #include <thread>
 
@@ -33,7 +34,9 @@ pid_t python_of(const std::string& stem) {
 char state_of(pid_t pid) { return (status_field(pid, "State:") + 'X').front(); }
 
 // Without a handler, as after an exec, the signal would kill it.
-bool ask_for_stacks(pid_t pid) { return has_handler(pid, stack_signal()) && ::kill(pid, stack_signal()) == 0; }
+bool signal_main_thread(pid_t pid, int signal) {
+  return has_handler(pid, signal) && ::syscall(SYS_tgkill, pid, pid, signal) == 0;
+}
 
 // The main thread comes last, and ends in one of these.
 bool is_whole_dump(std::string_view dump) {
@@ -78,16 +81,28 @@ struct Interview {
     return all.substr(std::min(dump_start, all.size()));
   }
 
+  void skip_earlier_dumps() { dump_start += dump().size(); }
+
+  // A signal can end a system call early, so the hook's thread comes first.
   void ask_stack(pid_t pid) {
-    dump_start += dump().size();
-    owes_stack = ask_for_stacks(pid);
+    owes_stack =
+        (pid == python && ask_hook(worker->stem, Question::stacks)) || signal_main_thread(pid, all_stacks_signal());
+  }
+
+  // A process that has not answered by then is almost surely in native code, where its frames stand still.
+  void insist_at(Instant time, pid_t pid) {
+    wait_until(time, [&] { return !can_answer() || !awaits_stack(); });
+    if (can_answer() && dump().empty()) owes_stack = signal_main_thread(pid, urgent_stack_signal());
   }
 
   [[nodiscard]] bool can_be_asked() const { return python != 0 && !path_exists(worker->stem + ".last"); }
+  [[nodiscard]] bool can_answer() const {
+    return can_be_asked() && !contains("XZTt", std::string(1, state_of(python)));
+  }
+  [[nodiscard]] bool awaits_stack() const { return owes_stack && !is_whole_dump(dump()); }
 
   [[nodiscard]] bool is_over() const {
-    if (!can_be_asked() || contains("XZTt", std::string(1, state_of(python)))) return true;
-    return (!owes_stack || is_whole_dump(dump())) && (!owes_answer || path_exists(worker->stem + ".answer"));
+    return !can_answer() || (!awaits_stack() && (!owes_answer || path_exists(worker->stem + ".answer")));
   }
 };
 
@@ -95,10 +110,12 @@ struct Interview {
 std::string find_loader(Interview& interview, const std::vector<ProcessEntry>& processes, Instant deadline) {
   std::size_t asked = 0;
   for (const auto& process : processes) {
-    if (process.parent != interview.python || ++asked > most_loaders) continue;
+    const auto started = Clock::now();
+    if (process.parent != interview.python || ++asked > most_loaders || started + loader_time > deadline) continue;
+    interview.skip_earlier_dumps();
     interview.ask_stack(process.pid);
-    wait_until(std::min(deadline, Clock::now() + loader_time),
-               [&] { return !interview.owes_stack || is_whole_dump(interview.dump()); });
+    interview.insist_at(started + loader_time / 2, process.pid);
+    wait_until(started + loader_time, [&] { return !interview.awaits_stack(); });
     const auto frames = main_thread_frames(interview.dump());
     const auto is_fetch = [](const Frame& frame) { return frame.file.ends_with("data/_utils/fetch.py"); };
     if (std::ranges::any_of(frames, is_fetch)) return describe_place(frames, users_source(frames));
@@ -153,7 +170,7 @@ void install_hook(const fs::path& directory) {
 }
 
 bool ask_hook(const std::string& stem, Question question) {
-  const Fd pipe(::open((stem + ".ask").c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW));
+  const Fd pipe(::open((stem + ".ask").c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW));
   if (question != Question::stacks) ::unlink((stem + ".answer").c_str());
   return pipe && ::write(pipe.get(), &"wcs"[static_cast<int>(question)], 1) == 1;
 }
@@ -205,10 +222,13 @@ std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& wor
   auto interviews = collect(workers, [&](const WatchedWorker& worker) {
     auto interview = begin_interview(worker, processes);
     if (!interview.can_be_asked()) return interview;
-    interview.ask_stack(interview.python);
+    interview.skip_earlier_dumps();
+    // Only the urgent signal shows whether it comes out of the kernel again.
+    if (state_of(interview.python) != 'D') interview.ask_stack(interview.python);
     interview.owes_answer = with_collectives && ask_hook(worker.stem, Question::collectives);
     return interview;
   });
+  for (auto& interview : interviews) interview.insist_at(deadline - time / 2, interview.python);
   for (const auto& interview : interviews) wait_until(deadline, [&] { return interview.is_over(); });
   std::vector<RankEvidence> ranks;
   ranks.reserve(interviews.size());
@@ -225,16 +245,11 @@ std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& work
     // A live view asks for hours.
     std::error_code ignored;
     if (interview.dump().size() > largest_dump / 4) fs::resize_file(worker.stem + ".stack", 0, ignored);
-    interview.dump_start = interview.dump().size();
-    interview.owes_stack = ask_hook(worker.stem, Question::stacks);
+    interview.skip_earlier_dumps();
+    interview.ask_stack(interview.python);
     return interview;
   });
-  for (auto& interview : interviews) {
-    wait_until(started + time / 2, [&] { return interview.is_over(); });
-    if (interview.can_be_asked() && interview.dump().empty() &&
-        !contains("Tt", std::string(1, state_of(interview.python))))
-      interview.ask_stack(interview.python);
-  }
+  for (auto& interview : interviews) interview.insist_at(started + time / 2, interview.python);
   return collect(interviews, [&](const Interview& interview) {
     wait_until(started + time, [&] { return interview.is_over(); });
     const auto& worker = *interview.worker;

@@ -12,8 +12,11 @@
 
 namespace gpulaunch {
 
-// It makes faulthandler print every thread's stack.
-inline int stack_signal() { return SIGRTMAX - 3; }
+// Python answers this between two instructions, with every thread's stack.
+inline int all_stacks_signal() { return SIGRTMAX - 4; }
+// faulthandler answers this from inside any call, with one thread's stack. It takes no GIL, so frames that are changing
+// can crash it.
+inline int urgent_stack_signal() { return SIGRTMAX - 3; }
 
 struct WatchedWorker {
   int rank = 0;
@@ -67,8 +70,7 @@ RankEvidence read_hook(const WatchedWorker& worker, fs::file_time_type started);
 // Asks each worker, and waits until all have answered or that time is up.
 std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& workers, bool with_collectives,
                                            fs::file_time_type started, Duration time);
-// Only their stacks, and nothing is kept. A signal can end a system call early, so only a worker whose thread does not
-// answer gets one.
+// Only their stacks, and nothing is kept.
 std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& workers, Duration time);
 // Empty when it did not crash in Python.
 std::string read_crash_stack(const std::string& stem);

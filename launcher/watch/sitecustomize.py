@@ -168,20 +168,31 @@ class Witness:
             return
 
 
+def answer_signals(all_stacks: int, urgent_stack: int, stacks: int) -> None:
+    def dump_stacks_for_gpulaunch(*_: object) -> None:
+        faulthandler.dump_traceback(stacks)
+
+    _signal.signal(all_stacks, dump_stacks_for_gpulaunch)
+    _signal.siginterrupt(all_stacks, False)
+    # As Python exits, the default would let a late question kill it. faulthandler puts back what it found.
+    atexit.register(_signal.signal, all_stacks, _signal.SIG_IGN)
+    _signal.signal(urgent_stack, _signal.SIG_IGN)
+    # This handler takes no GIL, so another thread's frames could change under it.
+    faulthandler.register(urgent_stack, stacks, all_threads=False)
+
+
 def watch() -> None:
     order = os.environ.pop("GPULAUNCH_WATCH_ORDER", "")
     try:
-        signal, recorder_size, stem = order.split(":", 2)
+        signals, recorder_size, stem = order.split(":", 2)
         if recorder_size:
             # Past os.environ, so that a default of the script's own still takes effect.
             os.putenv("TORCH_FR_BUFFER_SIZE", recorder_size)
         stacks = open_aside(stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         if "PYTHONFAULTHANDLER" not in os.environ and not faulthandler.is_enabled():
             faulthandler.enable(stacks)
-        # Python puts this back as it exits, when the default would let a late question kill it.
-        _signal.signal(int(signal), _signal.SIG_IGN)
-        # The handler needs no GIL, so it answers from inside any call.
-        faulthandler.register(int(signal), stacks)
+        all_stacks, urgent_stack = map(int, signals.split(","))
+        answer_signals(all_stacks, urgent_stack, stacks)
         # An earlier Python of a wrapper script's has left this.
         if os.path.exists(stem + ".last"):
             os.remove(stem + ".last")

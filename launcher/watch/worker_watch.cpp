@@ -122,7 +122,8 @@ void WorkerWatch::equip(Command& command, int rank, bool is_preloaded) {
   // PYTHONPATH cannot hold a colon.
   if (!plan_.takes_hook || contains(directory, ":")) return;
   const auto entries = recorder_size(plan_, env);
-  env["GPULAUNCH_WATCH_ORDER"] = text("{}:{}:{}", stack_signal(), entries, stem_of(rank));
+  env["GPULAUNCH_WATCH_ORDER"] =
+      text("{},{}:{}:{}", all_stacks_signal(), urgent_stack_signal(), entries, stem_of(rank));
   if (plan_.measures_progress && !entries.empty()) env["TORCH_FR_BUFFER_SIZE"] = entries;
   if (!is_preloaded)
     env["PYTHONPATH"] = value_of(env, "PYTHONPATH").empty() ? directory : text("{}:{}", directory, env["PYTHONPATH"]);
