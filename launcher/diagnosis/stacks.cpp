@@ -1,5 +1,7 @@
 #include "launcher/diagnosis/stacks.hpp"
 
+#include <csignal>
+
 #include "launcher/base/files.hpp"
 #include "launcher/base/ranges.hpp"
 
@@ -8,13 +10,15 @@ namespace {
 
 constexpr std::size_t most_frames = 16;
 constexpr std::size_t longest_source = 200;
+constexpr std::string_view crash_heading = "Fatal Python error: ";
+constexpr std::string_view stack_heading = "(most recent call first)";
 
 // The last thread whose heading starts so.
 Frames frames_of_thread(std::string_view dump, std::string_view heading) {
   Frames frames;
   bool is_wanted = false;
   for (const auto& line : split(dump, '\n')) {
-    if (contains(line, "(most recent call first)")) {
+    if (contains(line, stack_heading)) {
       is_wanted = line.starts_with(heading);
       if (is_wanted) frames.clear();
     } else if (auto frame = is_wanted ? parse_frame(line) : std::nullopt) {
@@ -55,10 +59,21 @@ std::optional<Frame> parse_frame(std::string_view line) {
 Frames main_thread_frames(std::string_view dump) { return frames_of_thread(dump, ""); }
 
 Frames crashed_frames(std::string_view dump) {
-  const auto start = dump.rfind("Fatal Python error");
+  const auto start = dump.rfind(crash_heading);
   if (start == std::string_view::npos) return {};
   auto frames = frames_of_thread(dump.substr(start), "Current thread");
   return frames.empty() ? main_thread_frames(dump.substr(start)) : frames;
+}
+
+int masked_signal(std::string_view dump) {
+  // The second crash gets a heading, and no stack.
+  const auto start = dump.rfind(crash_heading, dump.rfind(stack_heading));
+  if (start == dump.rfind(crash_heading) || start == std::string_view::npos) return 0;
+  for (const auto& [name, signal] :
+       {std::pair("Aborted", SIGABRT), {"Bus error", SIGBUS}, {"Floating", SIGFPE}, {"Illegal", SIGILL}}) {
+    if (dump.substr(start + crash_heading.size()).starts_with(name)) return signal;
+  }
+  return 0;
 }
 
 const Frame* users_frame(const Frames& frames) {

@@ -23,6 +23,8 @@ std::optional<Frame> parse_frame(std::string_view line);
 Frames main_thread_frames(std::string_view dump);
 // Of the thread that crashed; or of the main thread, when that one ran no Python. Empty without a crash.
 Frames crashed_frames(std::string_view dump);
+// Reading a running thread's frames can crash faulthandler itself. This is the signal that it was then reporting, or 0.
+int masked_signal(std::string_view dump);
 // The innermost frame that is the user's own, or else the innermost.
 const Frame* users_frame(const Frames& frames);
 

@@ -265,9 +265,11 @@ std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& work
   });
 }
 
-std::string read_crash_stack(const std::string& stem) {
-  const auto frames = crashed_frames(read_note(stem + ".stack", largest_dump));
-  return describe_stack(frames, users_source(frames));
+Crash read_crash(const std::string& stem) {
+  if (stem.empty()) return {};
+  const auto dump = read_note(stem + ".stack", largest_dump);
+  const auto frames = crashed_frames(dump);
+  return {masked_signal(dump), describe_stack(frames, users_source(frames))};
 }
 
 }  // namespace gpulaunch

@@ -60,6 +60,12 @@ struct HookProgress {
 };
 GPULAUNCH_JSON(HookProgress, count, groups, pending, calls)
 
+// What faulthandler wrote.
+struct Crash {
+  int masked_signal = 0;
+  std::string stack;
+};
+
 // Empties the directory first.
 void install_hook(const fs::path& directory);
 // False when no thread is there to answer.
@@ -73,6 +79,6 @@ std::vector<RankEvidence> question_workers(const std::vector<WatchedWorker>& wor
 // Only their stacks, and nothing is kept.
 std::vector<RankEvidence> look_at_workers(const std::vector<WatchedWorker>& workers, Duration time);
 // Empty when it did not crash in Python.
-std::string read_crash_stack(const std::string& stem);
+Crash read_crash(const std::string& stem);
 
 }  // namespace gpulaunch

@@ -249,13 +249,16 @@ Async<> Workers::report(const Worker& worker, ExitStatus status) {
   if (!was_stopped) {
     const auto deadline = Clock::now() + evidence_time;
     const auto read = [path = worker.error_file, stem = watch_.stem_of(worker.name.rank)] {
-      return std::pair(read_file(path, max_error_file).value_or(""), stem.empty() ? "" : read_crash_stack(stem));
+      return std::pair(read_file(path, max_error_file).value_or(""), read_crash(stem));
     };
     const auto recorded = co_await call_blocking(loop_, read, deadline);
     co_await outputs_.drain(Stream::err, deadline);
     co_await outputs_.drain(Stream::out, std::min(deadline, Clock::now() + stdout_time));
     evidence.printed = worker.output->get();
-    if (recorded) std::tie(evidence.error_json, evidence.crash_stack) = *recorded;
+    Crash crash;
+    if (recorded) std::tie(evidence.error_json, crash) = *recorded;
+    evidence.crash_stack = crash.stack;
+    if (status.signal == SIGSEGV && crash.masked_signal != 0) evidence.status.signal = crash.masked_signal;
   }
   evidence.errors = was_stopped ? worker.errors_when_stopped.value_or("") : worker.errors->get();
   const auto candidates = candidates_for(was_stopped ? ExitEvidence{{}, evidence.errors} : evidence, plan_.site_errors);

@@ -222,13 +222,15 @@ def test_a_stopped_rank_is_the_cause_of_the_others_timeout(box):
     assert verdict(fail(box, body)[1]) == ("ranks.stopped", [0], "certain")
 
 
-def test_a_data_loader_that_hangs_gives_its_own_line(box):
-    body = """
+# A signal brings the first back to Python, and not the second.
+@pytest.mark.parametrize("wait", ["time.sleep(998)", "os.read(os.pipe()[0], 1)"])
+def test_a_data_loader_that_hangs_gives_its_own_line(box, wait):
+    body = f"""
         class Data(torch.utils.data.Dataset):
             def __len__(self): return 4
             def __getitem__(self, index):
                 if (rank, index) == (1, 2):
-                    time.sleep(998)
+                    {wait}
                 return index
         start()
         for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"):
@@ -236,7 +238,7 @@ def test_a_data_loader_that_hangs_gives_its_own_line(box):
     """
     _, diagnosis = fail(box, body)
     assert diagnosis["cause"].endswith("rank 1, which waited for data")
-    assert diagnosis["evidence"][0].endswith("`time.sleep(998)`")
+    assert diagnosis["evidence"][0].endswith(f"`{wait}`")
 
 
 def test_the_hang_report_blames_the_ranks_that_are_behind_though_they_are_most(box):

@@ -79,3 +79,18 @@ dist.all_reduce(total)
     box.run("--nodes=2", "--shutdown-timeout=1", "--report=report.json", script, status=1)
     diagnosis = box.read_json("report.json")["failure"]["diagnosis"]
     assert (diagnosis["id"], diagnosis["ranks"]) == ("ranks.blocked", [1])
+
+
+def test_an_abort_beside_a_busy_thread_is_reported_as_an_abort(box):
+    script = box.script(f"import ctypes{BUSY}time.sleep(0.1); ctypes.CDLL(None).abort()")
+    for _ in range(30):
+        assert "killed by SIGABRT" in box.run(script, status=134).err
+
+
+def test_the_abort_of_a_forked_child_is_not_taken_for_the_workers_signal(box):
+    script = box.script("""
+        import ctypes, faulthandler
+        os.waitpid(os.fork() or os.abort(), 0)
+        faulthandler.enable(); ctypes.string_at(0)
+    """)
+    assert "killed by SIGSEGV" in box.run(script, status=139).err
